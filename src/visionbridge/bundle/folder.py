@@ -1,0 +1,103 @@
+"""Opening a bundle and checking its files. Nothing here writes."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from visionbridge.bundle.manifest import (
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    File,
+    Header,
+    Manifest,
+    Precision,
+    Variant,
+)
+from visionbridge.errors import UnavailableError, VisionBridgeError
+
+PathLike = str | os.PathLike[str]
+
+
+def describe_file(path: Path) -> File:
+    with path.open("rb") as stream:
+        return File(path.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest())
+
+
+def _damaged(folder: Path, cause: str) -> VisionBridgeError:
+    return VisionBridgeError(f"The bundle {folder} is damaged: {cause}. Copy it again, or export it again.")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: PathLike) -> "Bundle":
+        folder = Path(path).absolute()
+        try:
+            text = (folder / MANIFEST).read_bytes()
+            header = msgspec.json.decode(text, type=Header)
+            if header.format != FORMAT:
+                raise VisionBridgeError(f"{folder} is not a bundle: its {MANIFEST} is another program's.")
+            if header.format_version > FORMAT_VERSION:
+                raise VisionBridgeError(
+                    f"The bundle {folder} has format version {header.format_version}, and this visionbridge reads "
+                    f"up to {FORMAT_VERSION}. Upgrade visionbridge."
+                )
+            return cls(folder, msgspec.json.decode(text, type=Manifest))
+        except OSError as error:
+            cause = f"cannot read its {MANIFEST} ({error.strerror})" if folder.is_dir() else "there is no such folder"
+            raise VisionBridgeError(f"{folder} is not a bundle: {cause}.") from error
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _damaged(folder, f"{MANIFEST} is not valid ({error})") from error
+
+    @property
+    def quoted(self) -> str:
+        """The folder as one word of a shell command."""
+        return shlex.quote(str(self.folder))
+
+    def variant(self, precision: Precision) -> Variant:
+        if precision not in self.manifest.variants:
+            raise UnavailableError(
+                f"The bundle has no {precision} variant (it has {', '.join(self.manifest.variants)}). "
+                f"Export it again with --precision {precision}."
+            )
+        return self.manifest.variants[precision]
+
+    def path(self, name: str) -> Path:
+        """The path of a listed file, once it is known to be there with the right size."""
+        if name not in self.manifest.files:
+            raise _damaged(self.folder, f"{MANIFEST} has no checksum for {name}")
+        path, expected = self.folder / name, self.manifest.files[name].size
+        if not path.is_file():
+            raise _damaged(self.folder, f"{name} is missing")
+        if (size := path.stat().st_size) != expected:
+            raise _damaged(self.folder, f"{name} has {size} bytes instead of {expected}")
+        return path
+
+    def checked(self, name: str) -> Path:
+        """The path of a listed file, once its checksum has been compared."""
+        path = self.path(name)
+        if describe_file(path) != self.manifest.files[name]:
+            raise _damaged(self.folder, f"{name} does not match its checksum")
+        return path
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """Compare a large file's checksum while the block loads it. Damage outranks the block's own error."""
+        self.path(name)
+        with ThreadPoolExecutor(1) as pool:
+            check = pool.submit(self.checked, name)
+            try:
+                yield
+            finally:
+                check.result()

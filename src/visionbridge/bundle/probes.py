@@ -1,0 +1,90 @@
+"""Probes: a few inputs with a sample of PyTorch's rows, so that a tower can be checked where PyTorch is not."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save
+
+from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.manifest import GateResult, Precision
+
+_KEPT_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Probe:
+    inputs: np.ndarray
+    """`[items, ...]`: different inputs of one shape."""
+    tokens: np.ndarray
+    """`[kept]`: which output tokens were kept. The last token always is."""
+    rows: np.ndarray
+    """`[items, kept, hidden]`."""
+
+    @classmethod
+    def sample(cls, inputs: np.ndarray, rows: np.ndarray) -> "Probe":
+        """Keep an even spread of `rows`, `[items, tokens, hidden]`."""
+        count = rows.shape[1]
+        tokens = np.linspace(count - 1, 0, min(count, _KEPT_TOKENS)).round().astype(np.int64)[::-1]
+        return cls(inputs, tokens, rows[:, tokens])
+
+
+@dataclass(frozen=True)
+class EmbeddingSample:
+    """A few rows of the LLM's embedding table, by which another LLM of the same width is noticed."""
+
+    ids: np.ndarray
+    rows: np.ndarray
+
+
+@dataclass(frozen=True)
+class Probes:
+    cases: Sequence[Probe]
+    embedding: EmbeddingSample | None = None
+
+    def save(self, path: Path) -> None:
+        parts: dict[str, Probe | EmbeddingSample] = {str(index): case for index, case in enumerate(self.cases)}
+        if self.embedding is not None:
+            parts["embedding"] = self.embedding
+        tensors = {
+            f"{prefix}.{field.name}": np.ascontiguousarray(getattr(part, field.name))
+            for prefix, part in parts.items()
+            for field in fields(part)
+        }
+        path.write_bytes(save(tensors))
+
+    @classmethod
+    def load(cls, path: Path) -> "Probes":
+        parts: dict[str, dict[str, np.ndarray]] = {}
+        for key, tensor in load_file(path).items():
+            prefix, name = key.split(".")
+            parts.setdefault(prefix, {})[name] = tensor
+        embedding = EmbeddingSample(**parts.pop("embedding")) if "embedding" in parts else None
+        return cls([Probe(**parts[prefix]) for prefix in sorted(parts, key=int)], embedding)
+
+
+def check_probes(
+    cases: Sequence[Probe],
+    run: Callable[[np.ndarray], np.ndarray],
+    precision: Precision,
+    max_batch: Callable[[tuple[int, ...]], int] | None = None,
+    simulated: bool = False,
+) -> GateResult:
+    """Run each probe whole, and with `max_batch` also as [A], [A, A], [A, B], [B, A] and as a full batch."""
+
+    def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for case in cases:
+            count = len(case.inputs)
+            orders = [list(range(count))]
+            if max_batch is not None:
+                full = [index % count for index in range(max_batch(case.inputs.shape[1:]))]
+                orders += [[0], [0, 0], [0, 1], [1, 0], full]
+            for order in orders:
+                rows = run(case.inputs[order])
+                if rows.shape[:2] != (len(order), case.tokens[-1] + 1):
+                    yield rows, np.empty((len(order), case.tokens[-1] + 1, case.rows.shape[-1]))
+                    return
+                yield from zip(rows[:, case.tokens], case.rows[order], strict=True)
+
+    return compare_rows(pairs(), precision, simulated)

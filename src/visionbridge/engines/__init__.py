@@ -1,0 +1,1 @@
+"""TensorRT: finding it, and building and loading engines."""

@@ -1,0 +1,19 @@
+"""The errors that visionbridge raises on purpose. Each message names the cause and, where there is one, the fix."""
+
+
+class VisionBridgeError(Exception):
+    """Bad input or set-up. Commands exit with code 2."""
+
+
+class GateError(VisionBridgeError):
+    """Results differ from PyTorch's by more than a gate allows. Commands exit with code 1."""
+
+
+class UnavailableError(VisionBridgeError):
+    """This machine lacks something: a package, a GPU, or an engine that suits it."""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of another library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,10 @@
+"""From a PyTorch model to a bundle that has passed its gates."""
+
+from visionbridge.environment import require
+
+require("Export", "export", "cpu")
+
+from visionbridge.export.models import export_model  # noqa: E402
+from visionbridge.export.modules import export_modules, export_projector  # noqa: E402
+
+__all__ = ["export_model", "export_modules", "export_projector"]

@@ -1,0 +1,62 @@
+"""Idefics3, SmolVLM and SmolVLM2: a SigLIP encoder over square tiles, a pixel shuffle and one linear layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from visionbridge.bundle.manifest import Layout, Size, Tiles
+from visionbridge.export.families.base import Family
+from visionbridge.export.processors import filter_of, size_of, unsupported
+
+_EDGE_LIMIT = 4096  # the processor's MAX_IMAGE_SIZE
+
+
+class Body(nn.Module):
+    positions: Tensor
+
+    def __init__(self, model: Any, tile: Size) -> None:
+        super().__init__()
+        vision = model.vision_model
+        self.patches = vision.embeddings.patch_embedding
+        self.layers = vision.encoder.layers
+        self.norm = vision.post_layernorm
+        self.connector = model.connector
+
+        # Positions depend on a padding mask, and whole tiles have no padding. Let the model choose them, once.
+        chosen: list[Tensor] = []
+        mask = torch.ones(1, tile[1] // vision.patch_size, tile[0] // vision.patch_size, dtype=torch.bool)
+        with vision.embeddings.position_embedding.register_forward_hook(lambda _, __, rows: chosen.append(rows)):
+            vision.embeddings(torch.zeros(1, 3, tile[1], tile[0]), mask)
+        self.register_buffer("positions", chosen[0].detach())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        hidden = self.patches(pixels).flatten(2).transpose(1, 2) + self.positions
+        for layer in self.layers:
+            hidden = layer(hidden, None)
+        return self.connector(self.norm(hidden))
+
+
+def geometry(images: Any) -> Tiles:
+    side, size = size_of(images.max_image_size)["longest_edge"], size_of(images.size)
+    if images.do_resize and set(size) != {"longest_edge"}:
+        raise unsupported("size", size)
+    longest_edge = size["longest_edge"] if images.do_resize else None
+    return Tiles((side, side), filter_of(images), longest_edge, _EDGE_LIMIT, bool(images.do_image_splitting))
+
+
+def layout(processor: Any) -> Layout:
+    fence = processor.fake_image_token
+    whole = getattr(processor, "global_image_token", None) or processor.global_image_tag
+    single = f"{fence}{whole}{{rows}}{fence}"
+    return Layout(single, fence + "<row_{row}_col_{column}>{rows}", "\n", "\n" + single)
+
+
+FAMILY = Family(
+    model_types=("idefics3", "smolvlm"),
+    tower_modules=("vision_model", "connector"),
+    geometry=geometry,
+    layout=layout,
+    body=Body,
+    features=lambda model, pixels: model.get_image_features(pixels[None], return_dict=True).pooler_output,
+)

@@ -1,0 +1,1 @@
+"""Editing, saving and running ONNX graphs."""

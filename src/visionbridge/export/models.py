@@ -1,0 +1,90 @@
+"""Export of a transformers vision-language model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.manifest import Source
+from visionbridge.checkpoints.halves import copy_tower, load_tower
+from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.errors import VisionBridgeError
+from visionbridge.export.families import find_family
+from visionbridge.export.pipeline import export
+from visionbridge.export.processors import load_processor, with_overrides
+from visionbridge.export.reference import Reference
+from visionbridge.export.subject import ImageSubject, Language
+from visionbridge.progress import task
+
+
+def export_model(
+    model_or_id: Any,
+    out: PathLike,
+    processor: Any = None,
+    precision: str | Sequence[str] = ("fp16",),
+    calibration: PathLike | None = None,
+    *,
+    processor_overrides: Mapping[str, object] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    engine: bool = True,
+    force: bool = False,
+) -> Bundle:
+    """Export the tower of a hub id, a folder or a loaded model to the bundle `out`, and prove parity.
+
+    FP32 is always exported, beside each `precision`. `processor` is a loaded processor to use instead of the
+    checkpoint's, and `processor_overrides` changes settings of its image processor. A loaded model is not changed.
+    """
+    if isinstance(model_or_id, str | os.PathLike):
+        model_or_id = Checkpoint.find(model_or_id, revision, trust_remote_code)
+    subject = partial(load_subject, model_or_id, processor, processor_overrides or {})
+    bundle = export(subject, out, precision, calibration, engine, force)
+    if isinstance(model_or_id, Checkpoint):
+        model_or_id.remember_for(bundle)
+    return bundle
+
+
+def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) -> ImageSubject:
+    """`model` is a `Checkpoint` or a loaded model."""
+    stored = isinstance(model, Checkpoint)
+    if not stored and not hasattr(getattr(model, "config", None), "model_type"):
+        raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
+    model_type = model.model_type() if stored else model.config.model_type
+    family = find_family(model_type)
+    with task("Loading the tower"):
+        processor = with_overrides(_own_processor(model) if processor is None else processor, overrides)
+        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
+            raise VisionBridgeError(
+                f"The processor must hold an image processor and a tokenizer, and a {type(processor).__name__} does not."
+            )
+        geometry = family.geometry(processor.image_processor)
+        tower, embedding = (load_tower if stored else copy_tower)(model, family.tower_modules)
+
+    described = partial(Source, family=model_type, tower_modules=family.tower_modules, processor_overrides=dict(overrides))
+    if not stored:
+        source = described("memory", type(model).__name__)
+    elif model.is_folder:
+        source = described("folder", Path(model.location).name)
+    else:
+        source = described("hub", model.location, revision=model.revision)
+    template = processor.chat_template or processor.tokenizer.chat_template
+    language = Language(
+        processor.tokenizer,
+        str(processor.image_token),
+        family.layout(processor),
+        template.get("default") if isinstance(template, dict) else template,
+        processor,
+        embedding,
+    )
+    reference = Reference(processor.image_processor, partial(family.features, tower))
+    return ImageSubject(source, family.body(tower, geometry.tile), geometry, reference, language)
+
+
+def _own_processor(model: Any) -> Any:
+    if isinstance(model, Checkpoint):
+        return load_processor(model)
+    if not model.name_or_path:
+        raise VisionBridgeError("This model was not loaded from a checkpoint, so pass its processor as `processor`.")
+    return load_processor(Checkpoint.find(model.name_or_path))

@@ -1,0 +1,48 @@
+"""How large each of a graph's values gets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from visionbridge.export.graphs.editing import FLOAT, Editor
+from visionbridge.export.graphs.files import open_derived
+from visionbridge.progress import track
+
+
+def logits_name(attention: ir.Node) -> str:
+    return f"{attention.outputs[0].name}:logits"
+
+
+def survey(graph: Path, inputs: Sequence[np.ndarray]) -> dict[str, float]:
+    """The largest magnitude of each float value over these batches, by name, weights included.
+
+    Under `logits_name` is a bound on each attention's scores, which are not values of the graph.
+    """
+    model = ir.load(graph)
+    editor = Editor(model, "peak")
+    peaks = {
+        name: float(np.abs(value.const_value.numpy()).max(initial=0))
+        for name, value in model.graph.initializers.items()
+        if value.dtype == FLOAT and value.const_value is not None
+    }
+    last_axis = editor.constant(np.array([-1]))
+
+    def largest(value: ir.Value) -> ir.Value:
+        return editor.add("ReduceMax", [value], keepdims=0)
+
+    nodes = list(model.graph)
+    values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
+    watched = {str(value.name): largest(editor.add("Abs", [value])) for value in values if value.dtype == FLOAT}
+    for node in nodes:
+        if node.op_type == "Attention":
+            lengths = [largest(editor.add("ReduceL2", [side, last_axis])) for side in node.inputs[:2]]
+            scale = editor.constant(np.float32(node.attributes.get_float("scale", 1.0)))
+            watched[logits_name(node)] = editor.add("Mul", [editor.add("Mul", lengths), scale])
+    model.graph.outputs[:] = list(watched.values())
+
+    session = open_derived(editor.finish(), graph.parent)
+    name = session.get_inputs()[0].name
+    seen = np.max([session.run(None, {name: batch}) for batch in track(inputs, "Surveying activations")], axis=0)
+    return peaks | dict(zip(watched, seen.tolist(), strict=True))

@@ -1,0 +1,112 @@
+"""Reads a transformers image processor's settings. One that we do not implement is refused, never approximated."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torchvision
+from PIL import Image
+from transformers import AutoImageProcessor, AutoProcessor
+
+from visionbridge.bundle.manifest import Filter, FixedSize, Size
+from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.errors import VisionBridgeError, summary
+
+_FILTERS: dict[int, Filter] = {
+    Image.Resampling.BILINEAR: "bilinear",
+    Image.Resampling.BICUBIC: "bicubic",
+    Image.Resampling.LANCZOS: "lanczos",
+}
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The tower sees `level * scale + shift`, for each of the three channels."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+
+    @classmethod
+    def of(cls, images: Any) -> "Normalization":
+        factor = images.rescale_factor if images.do_rescale else 1.0
+        mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
+        mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
+        return cls((factor / std).astype(np.float32), (-mean / std).astype(np.float32))
+
+
+def load_processor(checkpoint: Checkpoint) -> Any:
+    processor = checkpoint.load(AutoProcessor, "the processor")
+    images = getattr(processor, "image_processor", None)
+    if getattr(images, "resample", None) == Image.Resampling.LANCZOS and not _has_lanczos():
+        # The torchvision backend would resize bicubically instead, which is not what the model was trained on.
+        processor.image_processor = checkpoint.load(AutoImageProcessor, "the image processor", backend="pil")
+    return processor
+
+
+def _has_lanczos() -> bool:
+    return tuple(map(int, torchvision.__version__.split(".")[:2])) >= (0, 27)
+
+
+def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
+    """A copy of the processor whose image processor has these settings. `size.longest_edge` names part of one."""
+    if not overrides:
+        return processor
+    images = processor.image_processor
+    settings = {name: value for name, value in images.to_dict().items() if not name.endswith(("_type", "_class"))}
+    for key, value in overrides.items():
+        name, _, part = key.partition(".")
+        if name not in settings and not (name in images.valid_kwargs.__annotations__ and hasattr(images, name)):
+            raise VisionBridgeError(f"The image processor has no setting {name!r}. It has: {', '.join(sorted(settings))}.")
+        if name.startswith("do_") and not isinstance(value, bool):
+            raise VisionBridgeError(f"The processor setting {name} must be true or false, not {value!r}.")
+        settings[name] = {**size_of(settings.get(name)), part: value} if part else value
+    processor = copy.copy(processor)
+    try:
+        processor.image_processor = type(images)(**settings)
+        processor.image_processor(images=[Image.new("RGB", (64, 48))])
+    except Exception as error:  # it validates its settings only as it uses them
+        raise VisionBridgeError(f"The image processor refuses {dict(overrides)}: {summary(error)}") from error
+    return processor
+
+
+def unsupported(setting: str, value: object) -> VisionBridgeError:
+    return VisionBridgeError(f"The image processor's setting {setting}={value!r} is not supported.")
+
+
+def size_of(setting: Any) -> dict[str, int]:
+    return {name: value for name, value in dict(setting or {}).items() if value is not None}
+
+
+def filter_of(images: Any) -> Filter:
+    if images.resample not in _FILTERS:
+        raise unsupported("resample", images.resample)
+    return _FILTERS[images.resample]
+
+
+def fixed_size(images: Any) -> FixedSize:
+    """The rule of CLIP's, SigLIP's, ViT's and LLaVA's processors."""
+    size = size_of(images.size)
+    if not images.do_resize:
+        raise unsupported("do_resize", images.do_resize)
+    resize: int | Size
+    if set(size) == {"width", "height"}:
+        tile = resize = size["width"], size["height"]
+    elif set(size) == {"shortest_edge"}:
+        resize = size["shortest_edge"]
+        tile = resize, resize
+    else:
+        raise unsupported("size", size)
+
+    fill = None
+    if getattr(images, "do_pad", False):
+        if not hasattr(images, "pad_to_square"):
+            raise unsupported("do_pad", images.do_pad)
+        red, green, blue = (int(mean * 255) for mean in images.image_mean)
+        fill = red, green, blue
+    if getattr(images, "do_center_crop", False):
+        tile = size_of(images.crop_size)["width"], size_of(images.crop_size)["height"]
+    elif isinstance(resize, int) and fill is None:
+        raise unsupported("do_center_crop", False)
+    return FixedSize(tile, filter_of(images), resize, fill)

@@ -1,0 +1,69 @@
+"""From a module to an FP32 ONNX graph with symbolic axes."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+
+from visionbridge.bundle.manifest import Tensor
+from visionbridge.errors import VisionBridgeError, summary
+
+OPSET = 23  # the first with Attention, which TensorRT reads since 10.14
+OUTPUT = "rows"
+
+
+def trace(module: torch.nn.Module, spec: Tensor, sizes: dict[str, int]) -> ir.Model:
+    """`sizes` gives each symbolic axis of `spec` its length in the traced example."""
+    shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
+    axes = {index: axis for index, axis in enumerate(spec.shape) if isinstance(axis, str)}
+    try:
+        with _quiet(), torch.no_grad():
+            program = torch.onnx.export(
+                module,
+                (torch.from_numpy(np.zeros(shape, spec.dtype)),),
+                dynamo=True,
+                opset_version=OPSET,
+                input_names=[spec.name],
+                output_names=[OUTPUT],
+                dynamic_shapes=(axes,),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise VisionBridgeError(f"PyTorch cannot export this model: {summary(error.__cause__ or error)}") from error
+    assert program is not None
+    model = program.model
+    # The exporter fixes an axis, with no error, when the model's code depends on its length.
+    traced = model.graph.inputs[0].shape
+    assert traced is not None
+    if frozen := [name for index, name in axes.items() if traced.is_static(index)]:
+        raise VisionBridgeError(f"The model's code fixes the length of the {frozen[0]} axis, which must stay dynamic.")
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
+    return model
+
+
+def output_spec(model: ir.Model) -> Tensor:
+    output = model.graph.outputs[0]
+    if output.shape is None or len(output.shape) != 3 or not output.shape.is_static(2):
+        raise VisionBridgeError(f"The model must return [batch, tokens, hidden], and it returns {output.shape}.")
+    _, tokens, hidden = output.shape
+    assert isinstance(hidden, int)
+    return Tensor(OUTPUT, "float32", ("batch", tokens if isinstance(tokens, int) else "rows", hidden))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, and prints the whole graph when it fails."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)

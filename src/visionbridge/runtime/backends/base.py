@@ -1,0 +1,60 @@
+"""The one interface that every backend offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+
+from visionbridge.bundle.manifest import Geometry, Precision
+from visionbridge.errors import VisionBridgeError
+from visionbridge.runtime.features import Array
+from visionbridge.runtime.geometry import Plan
+from visionbridge.runtime.images import ImageSource
+
+
+class Lane(Protocol):
+    """One call's use of a backend. Its arrays live where the backend computes."""
+
+    def tiles(self, sources: Iterable[ImageSource], geometry: Geometry) -> Iterator[tuple[list[Plan], Array]]:
+        """A few images at a time: their plans, and their tiles, which last until the next are asked for."""
+
+    def run(self, inputs: Array, merge_equal: bool = False) -> Array:
+        """Start the tower on a batch of any size. The rows may be read after `finish`."""
+
+    def finish(self) -> None:
+        """Wait for the rows, and raise if any is not finite."""
+
+    def copy(self, rows: Array, on_device: bool = False) -> Array:
+        """A copy of finished rows: in numpy, or with `on_device` where they are."""
+
+
+class Backend(ABC):
+    name: str
+    precision: Precision
+    description: str
+    """The library and the processor, for people."""
+    simulated = False
+    """The CPU is imitating this precision."""
+
+    @abstractmethod
+    def max_batch(self, item: tuple[int, ...]) -> int:
+        """How many inputs of this shape go into one pass. 0 if the backend cannot take the shape."""
+
+    @abstractmethod
+    def lane(self) -> AbstractContextManager[Lane]:
+        """Any thread may ask for one. It may have to wait."""
+
+    def run(self, inputs: Array, on_device: bool = False) -> Array:
+        """The bare tower: a batch of the graph's input in, `[batch, tokens, hidden]` out."""
+        with self.lane() as lane:
+            rows = lane.run(inputs)
+            lane.finish()
+            return rows if on_device or isinstance(rows, np.ndarray) else lane.copy(rows)
+
+
+class NotFiniteError(VisionBridgeError):
+    def __init__(self, precision: Precision) -> None:
+        fix = "Check the input and the weights" if precision == "fp32" else "Use precision bf16 or fp32 for it"
+        super().__init__(f"The {precision} tower gave NaN or infinity for this input. {fix}.")

@@ -1,0 +1,68 @@
+"""Turns the names of a backend and a precision into a loaded tower."""
+
+from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.manifest import Precision, parse_precision
+from visionbridge.engines.gpu import find_gpu, require_gpu
+from visionbridge.engines.library import find_library
+from visionbridge.engines.loading import choose_engine
+from visionbridge.errors import UnavailableError, VisionBridgeError
+from visionbridge.progress import log
+from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend
+from visionbridge.runtime.proving import prove
+
+PRECISIONS_BY_BACKEND: dict[str, tuple[Precision, ...]] = {
+    "tensorrt": ("fp32", "fp16", "bf16", "int8", "fp8"),
+    "cuda": ("fp32", "fp16"),
+    "cpu": ("fp32", "int8"),
+}
+"""What each backend really computes in, fastest backend first."""
+
+
+def open_backend(bundle: Bundle, backend: str = "auto", precision: str = "auto", device: int = 0, gpu_jpeg: bool = True) -> Backend:
+    if backend not in ("auto", *PRECISIONS_BY_BACKEND):
+        raise VisionBridgeError(f"Unknown backend {backend!r}. Choose from: auto, {', '.join(PRECISIONS_BY_BACKEND)}.")
+    wanted = None if precision == "auto" else parse_precision(precision)
+    if wanted is not None:
+        bundle.variant(wanted)
+    if backend != "auto":
+        opened = _open(bundle, backend, wanted, device, gpu_jpeg)
+    elif device == 0 and find_gpu() is None:
+        opened = _open(bundle, "cpu", wanted, device, gpu_jpeg)
+    else:
+        opened = _fastest(bundle, wanted, require_gpu(device).index, gpu_jpeg)
+    log.info("Backend %s, %s: %s", opened.name, opened.precision, opened.description)
+    return opened
+
+
+def _fastest(bundle: Bundle, precision: Precision | None, device: int, gpu_jpeg: bool) -> Backend:
+    """Only what this machine lacks is passed over. A damaged bundle or a failed probe is an error."""
+    *faster, last = PRECISIONS_BY_BACKEND
+    for name in faster:
+        try:
+            return _open(bundle, name, precision, device, gpu_jpeg)
+        except UnavailableError as error:
+            log.warning("Not using the %s backend. %s", name, error)
+    return _open(bundle, last, precision, device, gpu_jpeg)
+
+
+def _open(bundle: Bundle, name: str, precision: Precision | None, device: int, gpu_jpeg: bool) -> Backend:
+    gpu = None if name == "cpu" else require_gpu(device)
+    if precision is None:
+        precision = "fp16" if gpu is not None and "fp16" in bundle.manifest.variants else "fp32"
+    if precision not in PRECISIONS_BY_BACKEND[name]:
+        able = " or ".join(other for other, precisions in PRECISIONS_BY_BACKEND.items() if precision in precisions)
+        raise UnavailableError(
+            f"The {name} backend cannot compute in {precision}. Use precision fp32, or the {able} backend on a GPU."
+        )
+    if gpu is None:
+        return OnnxRuntimeBackend.open(bundle, precision)
+    if name == "cuda":
+        backend = OnnxRuntimeBackend.open(bundle, precision, gpu)
+        prove(bundle, backend)
+        return backend
+
+    engine = choose_engine(bundle, precision, find_library(), gpu)
+    from visionbridge.runtime.backends.tensorrt import start_engine  # it needs CuPy, now known to be installed
+
+    return start_engine(bundle, engine, bundle.checked(engine.file).read_bytes(), gpu, gpu_jpeg)

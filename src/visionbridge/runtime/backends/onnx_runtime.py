@@ -1,0 +1,78 @@
+"""The `cpu` and `cuda` backends, on ONNX Runtime."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.manifest import Precision
+from visionbridge.engines.gpu import Gpu
+from visionbridge.environment import cores, install_line, require
+from visionbridge.errors import UnavailableError, VisionBridgeError, summary
+from visionbridge.runtime.backends.base import Backend, Lane
+from visionbridge.runtime.backends.host import HostLane
+
+# Input values in one pass. On a CPU more than one 512 x 512 tile is no faster, and only takes more memory.
+_CPU_BATCH_VALUES, _GPU_BATCH_VALUES = 2**20, 24 * 2**20
+_CUDA = "CUDAExecutionProvider"
+
+
+def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: Gpu | None = None) -> Any:
+    """A graph that is given as bytes needs the folder that its weights are in."""
+    require("Running an ONNX graph", "cpu" if gpu is None else "gpu")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors reach us as exceptions
+    if weights_folder is not None:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
+    # Left alone, it counts the machine's cores rather than this process's, and spins while images are decoded.
+    options.intra_op_num_threads = cores()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if gpu is not None:
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise UnavailableError(
+                f"The installed ONNX Runtime has no CUDA. Run: pip uninstall onnxruntime && {install_line('gpu')}"
+            )
+        onnxruntime.preload_dlls()
+        providers = [(_CUDA, {"device_id": gpu.index, "use_tf32": 0})]  # TF32 would miss the FP32 gate
+    try:
+        session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=0)
+    except Exception as error:  # its exceptions share no base class
+        raise UnavailableError(f"ONNX Runtime cannot load the graph: {summary(error)}") from error
+    if gpu is not None and _CUDA not in session.get_providers():
+        raise UnavailableError(f"ONNX Runtime could not start CUDA, and would run on the CPU. Run: {install_line('gpu')}")
+    return session
+
+
+class OnnxRuntimeBackend(Backend):
+    def __init__(self, session: Any, precision: Precision, gpu: Gpu | None = None) -> None:
+        self.name = "cpu" if gpu is None else "cuda"
+        self.precision = precision
+        self.description = f"ONNX Runtime on {f'{cores()} CPU cores' if gpu is None else gpu.name}"
+        self._session = session
+        self._input = session.get_inputs()[0].name
+        self._batch_values = _CPU_BATCH_VALUES if gpu is None else _GPU_BATCH_VALUES
+
+    @classmethod
+    def open(cls, bundle: Bundle, precision: Precision, gpu: Gpu | None = None) -> "OnnxRuntimeBackend":
+        variant = bundle.variant(precision)
+        with bundle.checking(variant.weights):
+            return cls(open_session(bundle.checked(variant.runtime_graph), gpu=gpu), precision, gpu)
+
+    def lane(self) -> AbstractContextManager[Lane]:
+        return nullcontext(HostLane(self.run_whole, self.precision, self.max_batch))
+
+    def max_batch(self, item: tuple[int, ...]) -> int:
+        return max(self._batch_values // math.prod(item), 1)
+
+    def run_whole(self, inputs: np.ndarray) -> np.ndarray:
+        """One pass of the graph, with the batch unsplit and the rows unchecked."""
+        try:
+            return self._session.run(None, {self._input: inputs})[0]
+        except Exception as error:
+            raise VisionBridgeError(f"ONNX Runtime failed on shape {list(inputs.shape)}: {summary(error)}") from error

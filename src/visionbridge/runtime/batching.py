@@ -1,0 +1,90 @@
+"""Grouping work into batches, and doing no piece of it twice."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
+
+from visionbridge.environment import cores
+from visionbridge.runtime.features import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def windows(items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
+    """Consecutive groups of about `limit` in weight. A group is given out before the next item is asked for."""
+    window: list[T] = []
+    total = 0.0
+    for item in items:
+        window.append(item)
+        last = weight(item)
+        total += last
+        if total + last > limit:
+            yield window
+            window, total = [], 0.0
+    if window:
+        yield window
+
+
+def even_slices(count: int, limit: int) -> list[slice]:
+    """The fewest slices of at most `limit`, all about as long, since a short remainder wastes a whole pass."""
+    parts = -(-count // limit)
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(cores(), "visionbridge")
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map` on a thread pool, only so far ahead of the reader that memory stays flat."""
+    remaining = iter(items)
+    first = list(islice(remaining, 2))
+    if len(first) < 2:
+        yield from map(function, first)
+        return
+    pending: deque[Future[R]] = deque()
+    ahead = min(cores(), 32)
+    try:
+        for item in chain(first, remaining):
+            pending.append(_workers(os.getpid()).submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+class Repeats(NamedTuple):
+    firsts: list[int]
+    """The index of each different tile."""
+    positions: list[int]
+    """For every tile, the position of its equal in `firsts`."""
+
+
+def find_repeats(tiles: Array) -> Repeats | None:
+    """None if the tiles all differ. A sum picks the candidates, and every byte of them is compared."""
+    if len(tiles) == 1:
+        return None
+    flat = tiles.reshape(len(tiles), -1)
+    words = flat.view(f"u{math.gcd(flat.shape[1], 8)}")
+    firsts: list[int] = []
+    positions: list[int] = []
+    by_sum: dict[int, list[int]] = {}
+    for index, total in enumerate(words.sum(axis=1).tolist()):
+        candidates = by_sum.setdefault(total, [])
+        position = next((p for p in candidates if (words[firsts[p]] == words[index]).all()), len(firsts))
+        if position == len(firsts):
+            candidates.append(position)
+            firsts.append(index)
+        positions.append(position)
+    return Repeats(firsts, positions) if len(firsts) < len(tiles) else None

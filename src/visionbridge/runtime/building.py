@@ -1,0 +1,55 @@
+"""Builds an engine, runs it if there is a GPU that can, and adds it to its bundle."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import msgspec
+
+from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.manifest import Engine, parse_precision
+from visionbridge.bundle.writing import add_engine
+from visionbridge.engines.builder import build_plan
+from visionbridge.engines.gpu import Gpu, find_gpu, require_gpu
+from visionbridge.engines.library import find_library
+from visionbridge.engines.loading import differences
+from visionbridge.engines.profiles import make_profiles
+from visionbridge.errors import UnavailableError
+from visionbridge.progress import log, task
+
+
+def build_engine(
+    bundle: PathLike,
+    precision: str = "fp16",
+    target: str | None = None,
+    max_batch: int | None = None,
+    max_tokens: int | None = None,
+    device: int = 0,
+) -> Engine:
+    """Add a TensorRT engine to a bundle. One that runs here and fails its probes is not added.
+
+    `target` is a compute capability such as `sm89`, or `portable`. It defaults to GPU `device`, if there is one.
+    `max_batch` and `max_tokens` bound one pass in tiles and in image tokens.
+    """
+    opened, wanted = Bundle.open(bundle), parse_precision(precision)
+    profiles = make_profiles(opened.manifest, max_batch, max_tokens)
+    library, gpu = find_library(), require_gpu(device) if device else find_gpu()
+    with task(f"Building the {wanted} engine with {library}"), _current(gpu):
+        engine, plan = build_plan(opened, wanted, profiles, target, gpu)
+    if gpu is not None and not differences(engine, library, gpu):
+        from visionbridge.runtime.backends.tensorrt import start_engine
+
+        try:
+            with task("Running the engine's probes"):
+                start_engine(opened, engine, plan, gpu, gpu_jpeg=False)
+            engine = msgspec.structs.replace(engine, proven_on=gpu.name)
+        except UnavailableError as error:
+            log.warning("The engine was built, but not run. %s", error)
+    add_engine(opened.folder, engine, plan)
+    return engine
+
+
+def _current(gpu: Gpu | None) -> AbstractContextManager[object]:
+    if gpu is None:
+        return nullcontext()
+    import cupy
+
+    return cupy.cuda.Device(gpu.index)

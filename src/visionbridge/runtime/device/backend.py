@@ -1,0 +1,105 @@
+"""A backend whose rows stay on the GPU: a pool of lanes around any `Runner`."""
+
+import io
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+from PIL import Image
+
+from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.manifest import GateResult, Geometry, Precision
+from visionbridge.engines.gpu import Gpu
+from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.progress import log
+from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.device.decoding import has_gpu_jpeg
+from visionbridge.runtime.device.lane import DeviceLane, Runner
+from visionbridge.runtime.device.memory import RowsPool
+from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.proving import prove
+
+# Two keep the GPU busy while one call is on the host. More would only take memory.
+_LANES = 2
+
+
+class DeviceBackend(Backend):
+    def __init__(
+        self,
+        name: str,
+        precision: Precision,
+        library: str,
+        gpu: Gpu,
+        make_runner: Callable[[Any], Runner],
+        max_batch: Callable[[tuple[int, ...]], int],
+    ) -> None:
+        self.name, self.precision, self.gpu = name, precision, gpu
+        self.description = f"{library} on {gpu.name}"
+        self.gpu_jpeg = False
+        self.jpeg_check: GateResult | None = None
+        self._make_runner, self._max_batch = make_runner, max_batch
+        self._rows = RowsPool(gpu.index)
+        self._idle: list[DeviceLane] = []
+        self._slots = threading.Semaphore(_LANES)
+
+    def max_batch(self, item: tuple[int, ...]) -> int:
+        return self._max_batch(item)
+
+    @contextmanager
+    def lane(self) -> Iterator[DeviceLane]:
+        with self._slots, cupy.cuda.Device(self.gpu.index):
+            try:
+                lane = self._take()
+                lane.gpu_jpeg = self.gpu_jpeg
+                try:
+                    with lane.stream:
+                        yield lane
+                finally:
+                    lane.drain()  # so that rows are complete on every stream, and a failed call leaves nothing behind
+                    self._idle.append(lane)
+            except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.memory.OutOfMemoryError) as error:
+                raise VisionBridgeError(f"CUDA failed on {self.gpu.name}: {summary(error)}") from error
+
+    def start(self, bundle: Bundle, gpu_jpeg: bool) -> "DeviceBackend":
+        """Run the probes, and move JPEG decoding to the GPU if this tower's rows stay inside their gate with it."""
+        prove(bundle, self)
+        geometry = bundle.manifest.geometry
+        if gpu_jpeg and geometry is not None and self.precision != "fp32" and has_gpu_jpeg():
+            self.jpeg_check = self._compare_decoders(geometry)
+            self.gpu_jpeg = self.jpeg_check.passed
+            if self.gpu_jpeg:
+                self.description += ", decoding JPEG with nvImageCodec"
+            else:
+                log.warning("JPEG is decoded on the CPU. With nvImageCodec, %s.", self.jpeg_check.failures[0])
+        return self
+
+    def _take(self) -> DeviceLane:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return DeviceLane(self.gpu.index, self.precision, self._rows, self._make_runner)
+
+    def _compare_decoders(self, geometry: Geometry) -> GateResult:
+        """Each image must pass alone, so that an easy one cannot carry a hard one."""
+        # Decoders differ most in smooth gradients, and at coloured edges.
+        smooth = scene(12, 9, 2).resize((640, 480), Image.Resampling.BICUBIC)
+        results = []
+        for image in scene(640, 480, 0), scene(1600, 1200, 1), smooth:
+            file = io.BytesIO()
+            image.save(file, "JPEG", quality=85)
+            source = ImageSource.read(file.getvalue())
+            pair = self._rows_of(source, geometry, True), self._rows_of(source, geometry, False)
+            results.append(compare_rows([pair], self.precision))
+        return min(results, key=lambda result: (result.passed, result.metrics.get("mean_cosine", 0)))
+
+    def _rows_of(self, source: ImageSource, geometry: Geometry, gpu_jpeg: bool) -> np.ndarray:
+        with self.lane() as lane:
+            lane.gpu_jpeg = gpu_jpeg
+            (rows,) = [lane.run(tiles) for _, tiles in lane.tiles([source], geometry)]
+            lane.finish()
+            return lane.copy(rows)

@@ -1,0 +1,101 @@
+"""Decoding for the GPU: plain JPEGs on it, through nvImageCodec, and everything else on threads into pinned memory."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from visionbridge.environment import cores
+from visionbridge.runtime.batching import in_parallel, windows
+from visionbridge.runtime.features import Array
+from visionbridge.runtime.images import ImageSource, plain_jpeg
+
+# Enough images at a time to fill the decoders, and few enough that the tower soon has work.
+_GROUP_IMAGES, _GROUP_PIXELS = 32, 100_000_000
+_STRIP_PIXELS = 2**20
+
+
+@dataclass
+class Decoded:
+    source: ImageSource
+    size: tuple[int, int]
+    """Width and height, upright."""
+    pixels: Array | None
+    """`[height, width, 3]`, on the GPU or in pinned memory."""
+    orientation: int = 1
+    """What is still to be applied to `pixels`."""
+
+
+def has_gpu_jpeg() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.nvimgcodec") is not None
+
+
+class Decoder:
+    """For one stream."""
+
+    def __init__(self, device: int, stream: Any) -> None:
+        self._device, self._stream = device, stream
+        self._codec: Any = None
+        self._outputs: list[Any] = []
+
+    def groups(self, sources: Iterable[ImageSource], gpu_jpeg: bool) -> Iterator[list[Decoded]]:
+        """A few images at a time. Work on a group must be queued on the stream before the next is asked for."""
+
+        def start(source: ImageSource) -> Decoded:
+            if gpu_jpeg and (header := plain_jpeg(source)):
+                (width, height), orientation = header
+                return Decoded(source, (height, width) if orientation >= 5 else (width, height), None, orientation)
+            return self._on_host(source)
+
+        def weight(image: Decoded) -> int:
+            return max(image.size[0] * image.size[1], _GROUP_PIXELS // _GROUP_IMAGES)
+
+        for group in windows(in_parallel(start, sources), weight, _GROUP_PIXELS):
+            if waiting := [image for image in group if image.pixels is None]:
+                self._on_gpu(waiting)
+            # What the GPU declined goes to Pillow, which decodes it or names the fault.
+            yield [self._on_host(image.source) if image.pixels is None else image for image in group]
+
+    def _on_host(self, source: ImageSource) -> Decoded:
+        if isinstance(source.content, np.ndarray):
+            return Decoded(source, source.content.shape[1::-1], self.pinned(source.content))
+        image = source.decode()
+        with cupy.cuda.Device(self._device):
+            pixels = cupyx.empty_pinned((image.height, image.width, 3), np.uint8)
+        # In strips that stay in the cache: several times faster than converting a large image whole.
+        rows = max(_STRIP_PIXELS // image.width, 1)
+        for top in range(0, image.height, rows):
+            pixels[top : top + rows] = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))))
+        return Decoded(source, image.size, pixels)
+
+    def pinned(self, array: np.ndarray) -> np.ndarray:
+        with cupy.cuda.Device(self._device):
+            copy = cupyx.empty_pinned(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def _on_gpu(self, images: list[Decoded]) -> None:
+        from nvidia import nvimgcodec
+
+        if self._codec is None:
+            kinds = nvimgcodec.BackendKind
+            backends = [nvimgcodec.Backend(kinds.HW_GPU_ONLY), nvimgcodec.Backend(kinds.HYBRID_CPU_GPU)]
+            # Without the option, chroma is repeated rather than interpolated as Pillow does.
+            self._codec = nvimgcodec.Decoder(self._device, min(cores(), 16), backends, ":fancy_upsampling=1")
+        self._stream.synchronize()  # the last group is read from the buffers that this one is written to
+        outputs = self._codec.decode(
+            [image.source.content for image in images],
+            images=self._outputs[: len(images)] if len(self._outputs) >= len(images) else None,
+            params=nvimgcodec.DecodeParams(apply_exif_orientation=False),
+            cuda_stream=self._stream.ptr,
+        )
+        kept = [output for output in outputs if output is not None]
+        self._outputs[: len(images)] = kept
+        for image, output in zip(images, outputs, strict=True):
+            width, height = image.size[:: -1 if image.orientation >= 5 else 1]
+            if output is not None and tuple(output.shape) == (height, width, 3):
+                image.pixels = cupy.asarray(output)

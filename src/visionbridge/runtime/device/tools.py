@@ -1,0 +1,76 @@
+"""The steps of a plan on the GPU. Everything is queued on the current stream."""
+
+from collections import OrderedDict
+
+import cupy
+
+from visionbridge.bundle.manifest import Filter
+from visionbridge.runtime.device.filters import make_taps
+from visionbridge.runtime.device.kernels import launch_resample
+from visionbridge.runtime.device.memory import Scratch
+from visionbridge.runtime.features import Array
+from visionbridge.runtime.geometry import Pad, Span
+
+_KEPT_TABLES = 64
+
+
+class DeviceTools:
+    """For one stream. An image is a contiguous `[height, width, 3]` uint8 array, which lasts for one more step."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self._tables: OrderedDict[tuple[int, Span, Filter], tuple[Array, int, int]] = OrderedDict()
+        self._turn = 0
+
+    def upright(self, image: Array, orientation: int) -> Array:
+        """Apply an EXIF orientation."""
+        if orientation == 1 and image.flags.c_contiguous:
+            return image
+        view = turned(image, orientation)
+        result = self._next(*view.shape[:2])
+        result[...] = view
+        return result
+
+    def resample(self, image: Array, span: Span, axis: int, filter: Filter) -> Array:
+        height, width = image.shape[:2]
+        length, inner = (width, 1) if axis == 0 else (height, width)
+        if length == span.length == span.kept:
+            return image
+        result = self._next(height, span.kept) if axis == 0 else self._next(span.kept, width)
+        table, taps, bits = self._table(length, span, filter)
+        launch_resample(image.ravel(), result.ravel(), table, taps, bits, length, span.kept, inner, result.size // 3)
+        return result
+
+    def pad(self, image: Array, step: Pad) -> Array:
+        result = self._next(step.size[1], step.size[0])
+        for channel, level in enumerate(step.fill):
+            result[..., channel] = level
+        result[step.top : step.top + image.shape[0], step.left : step.left + image.shape[1]] = image
+        return result
+
+    def pixels(self, image: Array) -> Array:
+        return image
+
+    def _next(self, height: int, width: int) -> Array:
+        """Each step reads one buffer and writes the other."""
+        self._turn ^= 1
+        return self._scratch.get(str(self._turn), (height, width, 3))
+
+    def _table(self, length: int, span: Span, filter: Filter) -> tuple[Array, int, int]:
+        key = length, span, filter
+        if key not in self._tables:
+            if len(self._tables) == _KEPT_TABLES:
+                self._tables.popitem(last=False)
+            table, bits = make_taps(length, span, filter)
+            self._tables[key] = cupy.asarray(table.ravel()), len(table) - 1, bits
+        self._tables.move_to_end(key)
+        return self._tables[key]
+
+
+def turned(image: Array, orientation: int) -> Array:
+    """A view of a `[height, width, 3]` image with an EXIF orientation applied."""
+    if orientation in (2, 3, 7, 8):
+        image = image[:, ::-1]
+    if orientation in (3, 4, 6, 7):
+        image = image[::-1]
+    return image.swapaxes(0, 1) if orientation >= 5 else image

@@ -1,0 +1,25 @@
+"""A GPU backend must reproduce PyTorch's probe rows, where it is loaded, before it serves."""
+
+from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.gates import enforce
+from visionbridge.bundle.manifest import GateResult
+from visionbridge.bundle.probes import Probes, check_probes
+from visionbridge.errors import GateError
+from visionbridge.runtime.backends.base import Backend, NotFiniteError
+
+
+def run_probes(bundle: Bundle, backend: Backend) -> GateResult:
+    """On a GPU, at small and at the largest batches, since engines have been right at one and wrong at the other."""
+    cases = Probes.load(bundle.checked(bundle.manifest.probes)).cases
+    cases = [case for case in cases if backend.max_batch(case.inputs.shape[1:])]
+    if not cases:
+        raise GateError("None of the bundle's probes fits this engine, so it cannot be checked.")
+    max_batch = None if backend.name == "cpu" else backend.max_batch
+    try:
+        return check_probes(cases, backend.run, backend.precision, max_batch, backend.simulated)
+    except NotFiniteError:
+        return GateResult(f"{backend.precision} rows", {}, ("the rows hold NaN or infinity",), backend.simulated)
+
+
+def prove(bundle: Bundle, backend: Backend) -> None:
+    enforce([run_probes(bundle, backend)], f"{backend.description} will not serve, since it")
