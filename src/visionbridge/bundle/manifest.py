@@ -48,7 +48,7 @@ class FixedSize(Record, frozen=True, tag_field="rule", tag="fixed"):
 
     tile: Size
     filter: Filter
-    resize: Positive | Size
+    resize: int | Size  # not Positive: msgspec crashes on a union of a constrained number and a fixed tuple
     """The shorter edge's new length, or the exact size."""
     square_fill: tuple[int, int, int] | None = None
 

@@ -59,7 +59,7 @@ def write_file(path: PathLike, data: bytes | memoryview) -> None:
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:
     """Record the checksum of every file in a staged folder, and write its manifest."""
-    paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+    paths = sorted(path for path in folder.iterdir() if path.name not in (MANIFEST, ".lock"))
     for path in paths:
         _flush(path)
     manifest = msgspec.structs.replace(manifest, files={path.name: describe_file(path) for path in paths})

@@ -1,6 +1,7 @@
 """Builds a strongly typed engine from a variant's graph, the same way for TensorRT 10, 11 and RTX."""
 
 import hashlib
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +30,7 @@ def build_plan(
     from polygraphy.exception import PolygraphyException
 
     name, timings = bundle.manifest.inputs[0].name, _timing_cache(library, gpu)
-    with logged_errors() as errors:
+    with logged_errors() as errors, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
             builder, network, parser = loaders.network_from_onnx_path(str(graph), strongly_typed=True)
             _allow_unfusable_attention(library.trt, network)
@@ -80,6 +81,8 @@ def _allow_unfusable_attention(trt: Any, network: Any) -> None:
 
 def _timing_cache(library: Library, gpu: Gpu | None) -> str | None:
     """A cache is valid for one library and one kind of GPU. None if there is nowhere to keep it."""
+    if library.is_rtx:  # it times nothing in the build; its kernels are cached as they are loaded
+        return None
     folder = cache_dir() / "tensorrt"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -78,7 +78,9 @@ class Messages(logging.Handler):
         self._errors.append(record.getMessage().strip())
 
     def __str__(self) -> str:
-        return " ".join(self._errors[:3]) or "it logged no cause"
+        # TensorRT-RTX complains of a missing driver in every build without one, and carries on.
+        causes = [error for error in self._errors if "cudaError 35" not in error] or self._errors
+        return " ".join(causes[:3]) or "it logged no cause"
 
 
 @contextmanager

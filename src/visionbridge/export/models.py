@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Source
 from visionbridge.checkpoints.halves import copy_tower, load_tower
@@ -78,8 +80,23 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
         processor,
         embedding,
     )
-    reference = Reference(processor.image_processor, partial(family.features, tower))
+    reference = Reference(processor.image_processor, tower, family.features)
     return ImageSubject(source, family.body(tower, geometry.tile), geometry, reference, language)
+
+
+def load_source(bundle: Bundle, model: Any = None, processor: Any = None, trust_remote_code: bool = False) -> ImageSubject:
+    """The PyTorch tower that a bundle was exported from. `model` is a hub id, a folder or a loaded model."""
+    source = bundle.manifest.source
+    if not source.tower_modules:
+        raise VisionBridgeError(f"The bundle came from the modules {source.name}, not from a transformers model.")
+    if model is None or isinstance(model, str | os.PathLike):
+        model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
+    return load_subject(model, processor, source.processor_overrides)
+
+
+def load_tower_module(bundle: PathLike, model: Any = None, processor: Any = None) -> nn.Module:
+    """The module that was traced into a bundle: `[batch, height, width, 3]` uint8 to `[batch, tokens, hidden]`."""
+    return load_source(Bundle.open(bundle), model, processor).module
 
 
 def _own_processor(model: Any) -> Any:

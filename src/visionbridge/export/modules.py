@@ -67,7 +67,7 @@ def export_modules(
     images = getattr(processor, "image_processor", processor)
     body = Chain(encoder, projector)
     source = Source("memory", f"{type(encoder).__name__} + {type(projector).__name__}", "modules")
-    subject = ImageSubject(source, body, fixed_size(images), Reference(images, body), _language(tokenizer, placeholder))
+    subject = ImageSubject(source, body, fixed_size(images), Reference(images, body, Chain.__call__), _language(tokenizer, placeholder))
     return export(lambda: subject, out, precision, calibration, engine, force)
 
 

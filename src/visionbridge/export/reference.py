@@ -17,8 +17,9 @@ class Reference:
     """A model's own preprocessing and its own rows, with none of our code between them."""
 
     image_processor: Any
-    features: Callable[[Tensor], Any]
-    """`[tiles, 3, height, width]` to the tiles' rows in order: one tensor, or several."""
+    model: Any
+    features: Callable[[Any, Tensor], Any]
+    """The model and `[tiles, 3, height, width]`, to the tiles' rows in order: one tensor, or several."""
 
     def pixel_values(self, image: Image.Image) -> Tensor:
         """`[tiles, 3, height, width]`, normalised."""
@@ -36,7 +37,7 @@ class Reference:
         """`[tiles, tokens, hidden]`. One tile at a time, which bounds memory."""
         tiles = []
         for tile in pixel_values.split(1):
-            rows = self.features(tile)
+            rows = self.features(self.model, tile.to(next(self.model.parameters(), tile).device))
             rows = rows if isinstance(rows, Tensor) else torch.cat(list(rows))
             tiles.append(rows.reshape(-1, rows.shape[-1]).float().cpu().numpy())
         return np.stack(tiles)

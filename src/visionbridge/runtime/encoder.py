@@ -145,7 +145,7 @@ class Encoder:
         that has no tokenizer.
         """
         if placeholder_id is None:
-            placeholder_id = self._text.placeholder_id
+            placeholder_id = self.text.placeholder_id
         return stitch(prompt, features, embed, placeholder_id, self._embedding if check_llm else None)
 
     @property
@@ -155,14 +155,14 @@ class Encoder:
         return self.manifest.geometry
 
     @property
-    def _text(self) -> Text:
+    def text(self) -> Text:
         if self.manifest.text is None:
             raise VisionBridgeError("This bundle has no tokenizer. Export it with one, or give `stitch` your own ids and `placeholder_id`.")
         return self.manifest.text
 
     @cached_property
     def _prompter(self) -> Prompter:
-        return Prompter(self._text, self.bundle.checked(self._text.tokenizer))
+        return Prompter(self.text, self.bundle.checked(self.text.tokenizer))
 
     @cached_property
     def _embedding(self) -> EmbeddingSample | None:

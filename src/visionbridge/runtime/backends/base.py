@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from visionbridge.bundle.manifest import Geometry, Precision
+from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.features import Array
 from visionbridge.runtime.geometry import Plan
@@ -35,6 +36,7 @@ class Backend(ABC):
     precision: Precision
     description: str
     """The library and the processor, for people."""
+    gpu: Gpu | None
     simulated = False
     """The CPU is imitating this precision."""
 

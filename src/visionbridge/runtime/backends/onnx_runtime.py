@@ -52,7 +52,7 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
 class OnnxRuntimeBackend(Backend):
     def __init__(self, session: Any, precision: Precision, gpu: Gpu | None = None) -> None:
         self.name = "cpu" if gpu is None else "cuda"
-        self.precision = precision
+        self.precision, self.gpu = precision, gpu
         self.description = f"ONNX Runtime on {f'{cores()} CPU cores' if gpu is None else gpu.name}"
         self._session = session
         self._input = session.get_inputs()[0].name

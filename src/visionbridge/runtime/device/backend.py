@@ -29,6 +29,8 @@ _LANES = 2
 
 
 class DeviceBackend(Backend):
+    gpu: Gpu
+
     def __init__(
         self,
         name: str,

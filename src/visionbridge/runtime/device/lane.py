@@ -53,7 +53,7 @@ class DeviceLane:
         self._compute = cupy.cuda.Stream(non_blocking=True)
         self._ready, self._consumed = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
         self._precision, self._rows = precision, rows
-        self._runner = make_runner(self._compute)
+        self.runner = make_runner(self._compute)
         self._decoder, self._tools, self._scratch = Decoder(device, self.stream), DeviceTools(), Scratch()
         self._uploads: deque[tuple[Any, np.ndarray]] = deque()
         # The GPU writes this straight into pinned memory, so reading it needs no copy.
@@ -63,7 +63,7 @@ class DeviceLane:
 
     def tiles(self, sources: Iterable[ImageSource], geometry: Geometry) -> Iterator[tuple[list[Plan], Array]]:
         tile = geometry.tile[1], geometry.tile[0], 3
-        limit = self._runner.batch_limit(tile)
+        limit = self.runner.batch_limit(tile)
         for group in self._decoder.groups(sources, self.gpu_jpeg):
             planned = [(image, plan_image(geometry, *image.size)) for image in group]
             for window in windows(planned, lambda item: item[1].tiles, limit):
@@ -110,9 +110,9 @@ class DeviceLane:
         self._ready.record(self.stream)
         self._compute.wait_event(self._ready)
         with self._compute:
-            for part in even_slices(len(inputs), self._runner.batch_limit(inputs.shape[1:])):
+            for part in even_slices(len(inputs), self.runner.batch_limit(inputs.shape[1:])):
                 batch = inputs[part]
-                tower = self._runner.prepare(batch.shape)
+                tower = self.runner.prepare(batch.shape)
                 tower.inputs.data.copy_from_device_async(batch.data, batch.nbytes, self._compute)
                 self._consumed.record(self._compute)
                 tower.launch()

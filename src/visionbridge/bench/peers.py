@@ -1,0 +1,83 @@
+"""Other ways from image files' bytes to rows. Each is the best use of its library that we know."""
+
+import copy
+import io
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+from torchvision.io import ImageReadMode, decode_jpeg
+
+from visionbridge.bundle.manifest import Tiles
+from visionbridge.export.subject import ImageSubject
+
+Peer = Callable[[Sequence[bytes]], Tensor]
+"""Files in; all their rows out, `[rows, hidden]`, finished, on the device."""
+
+
+def default_processor(subject: ImageSubject) -> Any:
+    """transformers' default and faster image processor, where the reference is its Pillow twin."""
+    images = subject.reference.image_processor
+    name = type(images).__name__
+    settings = {key: value for key, value in images.to_dict().items() if not key.endswith("_type")}
+    return getattr(transformers, name.removesuffix("Pil"))(**settings) if name.endswith("Pil") else images
+
+
+def _pixel_values(processor: Any, images: list[Any], **options: Any) -> Tensor:
+    values = processor(images=images, return_tensors="pt", **options)["pixel_values"]
+    return values.reshape(-1, *values.shape[-3:])
+
+
+def _decoded(files: Sequence[bytes]) -> list[Image.Image]:
+    return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
+
+
+def _finished(rows: Any) -> Tensor:
+    rows = rows if isinstance(rows, Tensor) else torch.cat(list(rows))
+    if rows.is_cuda:
+        torch.cuda.synchronize(rows.device)
+    return rows.reshape(-1, rows.shape[-1])
+
+
+def documented(subject: ImageSubject, device: str, dtype: torch.dtype) -> Peer:
+    """transformers as its documentation has it: Pillow, the processor, and `get_image_features` with SDPA."""
+    processor = default_processor(subject)
+    model = copy.deepcopy(subject.reference.model).to(device, dtype)
+
+    @torch.inference_mode()
+    def run(files: Sequence[bytes]) -> Tensor:
+        return _finished(subject.reference.features(model, _pixel_values(processor, _decoded(files)).to(device, dtype)))
+
+    return run
+
+
+class Tuned:
+    """PyTorch at its best: batched GPU decoding, the processor on the GPU, `torch.compile` and CUDA graphs.
+
+    It compiles our thin wrapper, anew for each batch size, since `get_image_features` would break the graph.
+    """
+
+    def __init__(self, subject: ImageSubject, device: str) -> None:
+        self._processor, self._device = default_processor(subject), device
+        # For a tiled model, padding only builds a large mask that nothing reads.
+        self._options = {"device": device} | ({"do_pad": False} if isinstance(subject.geometry, Tiles) else {})
+        body = copy.deepcopy(subject.body).to(device, torch.float16)
+        self._body = torch.compile(body, mode="reduce-overhead", dynamic=False, fullgraph=True)
+
+    @torch.no_grad()
+    def pixel_values(self, files: Sequence[bytes]) -> Tensor:
+        data = [torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files]
+        images = decode_jpeg(data, ImageReadMode.RGB, self._device)
+        return _pixel_values(self._processor, images, **self._options).half().contiguous()
+
+    @torch.no_grad()
+    def tower(self, pixel_values: Tensor) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return _finished(self._body(pixel_values))
+
+    def __call__(self, files: Sequence[bytes]) -> Tensor:
+        return self.tower(self.pixel_values(files))

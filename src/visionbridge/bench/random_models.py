@@ -1,0 +1,115 @@
+"""Models with seeded random weights, made from transformers' own classes, for where no checkpoint can be had."""
+
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+_GRID_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID_TOKENS]
+_TEMPLATE = (
+    "{% for message in messages %}User:{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}Assistant:"
+)
+
+
+def tokenizer() -> Any:
+    """Bytes, and one merge across an image's border, so that expanding ids instead of text would show."""
+    symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("Ċ", "Ċ")]))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bytewise.decoder = decoders.ByteLevel()
+    bytewise.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, pad_token="<pad>", bos_token="<s>", eos_token="</s>", padding_side="left"
+    )
+    wrapped.add_tokens(_SPECIAL, special_tokens=True)
+    return wrapped
+
+
+def encoder_config(width: int, layers: int, heads: int, image: int, patch: int) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "image_size": image,
+        "patch_size": patch,
+    }
+
+
+def _language(words: Any, hidden: int) -> dict[str, Any]:
+    """The settings of a one-layer LLM: only its width matters to a tower."""
+    text = {"model_type": "llama", "hidden_size": hidden, "intermediate_size": 128, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": hidden // 16, "vocab_size": len(words), "max_position_embeddings": 8192}
+    text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return {"text_config": text, "image_token_id": words.convert_tokens_to_ids("<image>"), "pad_token_id": 0}
+
+
+@torch.no_grad()
+def randomized(config: Any, seed: int = 0) -> Any:
+    """Weights large enough that a wrong position or a skipped norm shows."""
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    random = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=random)
+        if parameter.ndim == 1:
+            parameter.copy_(1 + noise / 5 if name.endswith("weight") else noise / 10)
+        elif "embed_tokens" in name or "position_embedding" in name:
+            parameter.copy_(noise / 2)
+        else:
+            parameter.copy_(noise / parameter[0].numel() ** 0.5)
+    return model
+
+
+def idefics3(
+    encoder: dict[str, Any], hidden: int, shuffle: int, longest_edge: int, family: str = "Idefics3", seed: int = 0
+) -> tuple[Any, Any]:
+    """A model and its processor. `family` may also be SmolVLM."""
+    words, side = tokenizer(), encoder["image_size"]
+    config = getattr(transformers, f"{family}Config")(vision_config=encoder, scale_factor=shuffle, **_language(words, hidden))
+    # Pillow's, since torchvision has had Lanczos only since 0.27.
+    images = getattr(transformers, f"{family}ImageProcessorPil")(
+        size={"longest_edge": longest_edge}, max_image_size={"longest_edge": side}
+    )
+    videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}
+    rows = (side // encoder["patch_size"] // shuffle) ** 2
+    processor = getattr(transformers, f"{family}Processor")(
+        images, words, image_seq_len=rows, chat_template=_TEMPLATE, **videos
+    )
+    return randomized(config, seed), processor
+
+
+def llava(
+    encoder: dict[str, Any],
+    hidden: int,
+    kind: str = "clip",
+    layer: int | list[int] = -2,
+    strategy: str = "default",
+    seed: int = 0,
+) -> tuple[Any, Any]:
+    """A model and its processor. `kind` may also be siglip."""
+    words, side = tokenizer(), encoder["image_size"]
+    config = transformers.LlavaConfig(
+        vision_config={**encoder, "model_type": f"{kind}_vision_model"},
+        vision_feature_layer=layer,
+        vision_feature_select_strategy=strategy,
+        **_language(words, hidden),
+    )
+    square = {"height": side, "width": side}
+    if kind == "clip":
+        images = transformers.CLIPImageProcessor(size={"shortest_edge": side}, crop_size=square)
+    else:
+        images = transformers.SiglipImageProcessor(size=square)
+    processor = transformers.LlavaProcessor(
+        images, words, encoder["patch_size"], strategy, _TEMPLATE, num_additional_image_tokens=int(kind == "clip")
+    )
+    return randomized(config, seed), processor
+
+
+FULL_SIZE = {
+    "SmolVLM-256M": lambda: idefics3(encoder_config(768, 12, 12, 512, 16), 576, 4, 2048),
+    "LLaVA-1.5-7B": lambda: llava(encoder_config(1024, 24, 16, 336, 14), 4096),
+}
+"""Towers with the shapes of these checkpoints'."""

@@ -1,0 +1,55 @@
+"""Times contenders in turns, so that a drift in the machine's speed falls on all of them alike."""
+
+import io
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from visionbridge.progress import task
+from visionbridge.runtime.drawings import scene
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    median: float
+    fastest: float
+    slowest: float
+    rounds: int
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Timing":
+        return cls(statistics.median(samples), min(samples), max(samples), len(samples))
+
+
+def race(
+    title: str, contenders: Mapping[str, Callable[[], Any]], rounds: int, seconds: float = 0, most: int = 200
+) -> dict[str, Timing]:
+    """Each runs `rounds` times, and then until it has had `seconds`. Each must be warm, and wait for its own result."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    with task(f"Timing {title}", rounds * len(contenders)) as advance:
+        for turn in range(max(most, rounds)):
+            for name, run in contenders.items():
+                if turn < rounds or sum(samples[name]) < seconds:
+                    start = time.perf_counter()
+                    run()
+                    samples[name].append(time.perf_counter() - start)
+                    advance(turn < rounds)
+    return {name: Timing.of(times) for name, times in samples.items()}
+
+
+def drawn_jpegs(width: int, height: int, count: int) -> list[bytes]:
+    """JPEGs at quality 90, with as much detail as photos. No two share a tile, so no work can be skipped."""
+    pixels = np.asarray(scene(width, height, 0))
+    files = []
+    for index in range(count):
+        file = io.BytesIO()
+        Image.fromarray(np.roll(pixels, (7 * index, 13 * index), (0, 1))).save(file, "JPEG", quality=90)
+        files.append(file.getvalue())
+    return files

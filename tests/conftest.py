@@ -1,0 +1,67 @@
+import os
+import shutil
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pytest
+from hypothesis import settings
+from support import MODELS
+
+from visionbridge.engines.gpu import find_gpu
+from visionbridge.export import export_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and find_gpu() is None:
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["VISIONBRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: Any
+    processor: Any
+    checkpoint: Path
+    bundle: Path
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A tiny model by name, saved and exported once. Tests must not change it."""
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        model, processor = MODELS[name]()
+        model.save_pretrained(folder / "checkpoint")
+        processor.save_pretrained(folder / "checkpoint")
+        export_model(folder / "checkpoint", folder / "bundle", engine=False)
+        return Exported(model, processor, folder / "checkpoint", folder / "bundle")
+
+    return make
+
+
+@pytest.fixture(scope="session", params=MODELS)
+def family(request, exported):
+    return exported(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiled(exported):
+    return exported("idefics3")
+
+
+@pytest.fixture
+def bundle(tiled, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(tiled.bundle, tmp_path / "bundle")
