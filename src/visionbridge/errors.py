@@ -13,6 +13,10 @@ class UnavailableError(VisionBridgeError):
     """This machine lacks something: a package, a GPU, or an engine that suits it."""
 
 
+class NoSourceError(VisionBridgeError):
+    """The model that a bundle came from cannot be found without being named."""
+
+
 def summary(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

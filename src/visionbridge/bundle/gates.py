@@ -1,62 +1,15 @@
-"""The gates: how far pixels and rows may be from PyTorch's. They know nothing of backends."""
+"""Compares pixels and rows with PyTorch's. It knows nothing of backends."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 
+from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Precision
-from visionbridge.errors import GateError
 
+NOT_FINITE = "the rows hold NaN or infinity"
 Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
 """Ours and the reference, for each image."""
-
-
-@dataclass(frozen=True)
-class Limit:
-    metric: str
-    bound: float
-    at_least: bool = False
-
-    def holds(self, value: float) -> bool:
-        return value >= self.bound if self.at_least else value <= self.bound
-
-    def __str__(self) -> str:
-        return f"{'>=' if self.at_least else '<='} {self.bound:g}"
-
-
-_HALF = Limit("mean_cosine", 0.9995, True), Limit("worst_cosine", 0.99, True), Limit("norm_error", 0.01)
-_LOSSY = Limit("mean_cosine", 0.99, True), Limit("worst_cosine", 0.90, True), Limit("norm_error", 0.03)
-_HALF_ANSWERS = Limit("top1_agreement", 0.98, True), Limit("kl", 0.001)
-_LOSSY_ANSWERS = Limit("top1_agreement", 0.95, True), Limit("kl", 0.005)
-LIMITS: dict[str, tuple[Limit, ...]] = {
-    "pixels": (Limit("max_levels", 2), Limit("mean_levels", 0.1)),
-    "prompt": (Limit("different_prompts", 0),),
-    "fp32 rows": (Limit("relative_error", 1e-4),),
-    "fp16 rows": _HALF,
-    "bf16 rows": _HALF,
-    "int8 rows": _LOSSY,
-    "fp8 rows": _LOSSY,
-    "fp32 answers": (Limit("different_answers", 0),),
-    "fp16 answers": _HALF_ANSWERS,
-    "bf16 answers": _HALF_ANSWERS,
-    "int8 answers": _LOSSY_ANSWERS,
-    "fp8 answers": _LOSSY_ANSWERS,
-}
-
-
-def judge(gate: str, metrics: Mapping[str, float], simulated: bool = False) -> GateResult:
-    failures = tuple(
-        f"{limit.metric} is {metrics[limit.metric]:.6g}, and must be {limit}"
-        for limit in LIMITS[gate]
-        if not limit.holds(metrics[limit.metric])
-    )
-    return GateResult(gate, {name: float(value) for name, value in metrics.items()}, failures, simulated)
-
-
-def enforce(results: Sequence[GateResult], subject: str) -> None:
-    if failures := [f"{result.gate}: {failure}" for result in results for failure in result.failures]:
-        raise GateError(f"{subject} does not match PyTorch. {'; '.join(failures)}.")
 
 
 def token_errors(ours: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,35 +21,70 @@ def token_errors(ours: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, n
     return np.where(distance == 0, 1.0, cosine), distance / np.maximum(reference_norms, 1e-30)
 
 
-def compare_rows(pairs: Pairs, precision: Precision, simulated: bool = False) -> GateResult:
-    gate = f"{precision} rows"
-    cosines, errors, norm_errors = [], [], []
-    for ours, reference in pairs:
+class RowComparison:
+    """The rows gate, one image at a time, in constant memory."""
+
+    def __init__(self, precision: Precision, simulated: bool = False) -> None:
+        self._gate, self._simulated = f"{precision} rows", simulated
+        self._fault: str | None = None
+        self._tokens = 0
+        self._cosine_sum, self._worst_cosine, self._norm_error, self._relative_error = 0.0, 1.0, 0.0, 0.0
+
+    def add(self, ours: np.ndarray, reference: np.ndarray) -> None:
         if ours.shape != reference.shape:
-            return GateResult(gate, {}, (f"the shape is {ours.shape}, and must be {reference.shape}",), simulated)
-        if not (np.isfinite(ours).all() and np.isfinite(reference).all()):
-            return GateResult(gate, {}, ("the rows hold NaN or infinity",), simulated)
-        cosine, error = token_errors(ours, reference)
-        cosines.append(cosine.ravel())
-        errors.append(error.max())
-        norm, reference_norm = (float(np.linalg.norm(rows.astype(np.float64))) for rows in (ours, reference))
-        norm_errors.append(abs(norm - reference_norm) / max(reference_norm, 1e-30))
-    every = np.concatenate(cosines)
-    metrics = {
-        "mean_cosine": every.mean(),
-        "worst_cosine": every.min(),
-        "norm_error": max(norm_errors),
-        "relative_error": max(errors),
-    }
-    return judge(gate, metrics, simulated)
+            self._fault = f"the shape is {ours.shape}, and must be {reference.shape}"
+        elif not (np.isfinite(ours).all() and np.isfinite(reference).all()):
+            self._fault = NOT_FINITE
+        else:
+            cosine, error = token_errors(ours, reference)
+            norm, expected = (float(np.linalg.norm(rows.astype(np.float64))) for rows in (ours, reference))
+            self._tokens += cosine.size
+            self._cosine_sum += cosine.sum()
+            self._worst_cosine = min(self._worst_cosine, cosine.min())
+            self._norm_error = max(self._norm_error, abs(norm - expected) / max(expected, 1e-30))
+            self._relative_error = max(self._relative_error, error.max())
+
+    def result(self) -> GateResult:
+        if self._fault or not self._tokens:
+            return GateResult(self._gate, {}, (self._fault or "there were no rows to compare",), self._simulated)
+        metrics = {
+            "mean_cosine": self._cosine_sum / self._tokens,
+            "worst_cosine": self._worst_cosine,
+            "norm_error": self._norm_error,
+            "relative_error": self._relative_error,
+        }
+        return judge(self._gate, metrics, self._simulated)
+
+
+class PixelComparison:
+    """The pixels gate, on `[tiles, height, width, 3]` in levels of 0 to 255. The worst image counts."""
+
+    def __init__(self) -> None:
+        self._fault: str | None = None
+        self._largest = self._mean = 0.0
+
+    def add(self, ours: np.ndarray, reference: np.ndarray) -> None:
+        if ours.shape != reference.shape:
+            self._fault = f"the tiles' shape is {ours.shape}, and must be {reference.shape}"
+        else:
+            difference = np.abs(ours.astype(np.int16) - reference)
+            self._largest, self._mean = max(self._largest, difference.max()), max(self._mean, difference.mean())
+
+    def result(self) -> GateResult:
+        if self._fault:
+            return GateResult("pixels", {}, (self._fault,))
+        return judge("pixels", {"max_levels": self._largest, "mean_levels": self._mean})
+
+
+def _compare(comparison: RowComparison | PixelComparison, pairs: Pairs) -> GateResult:
+    for pair in pairs:
+        comparison.add(*pair)
+    return comparison.result()
+
+
+def compare_rows(pairs: Pairs, precision: Precision, simulated: bool = False) -> GateResult:
+    return _compare(RowComparison(precision, simulated), pairs)
 
 
 def compare_pixels(pairs: Pairs) -> GateResult:
-    """`[tiles, height, width, 3]` in levels of 0 to 255. The worst image counts."""
-    largest = mean = 0.0
-    for ours, reference in pairs:
-        if ours.shape != reference.shape:
-            return GateResult("pixels", {}, (f"the tiles' shape is {ours.shape}, and must be {reference.shape}",))
-        difference = np.abs(ours.astype(np.int16) - reference)
-        largest, mean = max(largest, float(difference.max())), max(mean, float(difference.mean()))
-    return judge("pixels", {"max_levels": largest, "mean_levels": mean})
+    return _compare(PixelComparison(), pairs)

@@ -108,6 +108,14 @@ class Variant(Record, frozen=True):
     weights: FileName
 
 
+class Tap(Record, frozen=True):
+    """A value of every variant's graph that equals the input or output of one of the source's modules."""
+
+    module: str
+    side: Literal["input", "output"]
+    value: str
+
+
 class Profile(Record, frozen=True):
     """Input shapes, as TensorRT takes them."""
 
@@ -147,6 +155,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     variants: dict[Precision, Variant]
     engines: tuple[Engine, ...] = ()
     probes: FileName
+    taps: tuple[Tap, ...] = ()
     parity: tuple[GateResult, ...] = ()
     files: dict[FileName, File] = {}
 

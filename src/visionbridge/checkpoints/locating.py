@@ -15,7 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.writing import write_file
 from visionbridge.environment import cache_dir
-from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.errors import NoSourceError, VisionBridgeError, summary
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Checkpoint:
             folder = os.fsdecode(_note(bundle).read_bytes())
             if Path(folder).is_dir():
                 return cls.find(folder, None, trust_remote_code)
-        raise VisionBridgeError(
+        raise NoSourceError(
             f"The bundle came from the {'folder' if source.kind == 'folder' else 'loaded model'} {source.name!r}, "
             f"which cannot be found from here. Name its folder or hub id with {option}."
         )

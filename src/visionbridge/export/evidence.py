@@ -32,6 +32,8 @@ class Evidence:
     """One more batch, made to provoke large activations."""
     images: list[Image.Image]
     gates: list[GateResult]
+    tile: torch.Tensor | None = None
+    """One tile, as the processor gives it."""
 
 
 def gather_evidence(subject: Subject) -> Evidence:
@@ -54,7 +56,7 @@ def _from_images(subject: ImageSubject) -> Evidence:
     values = torch.stack(sampled[:_PROBE_TILES])
     with _running(values):
         rows = reference.rows(values)
-    return Evidence([(reference.levels(values), rows)], extreme_tiles(*geometry.tile), images, [gate])
+    return Evidence([(reference.levels(values), rows)], extreme_tiles(*geometry.tile), images, [gate], values[:1])
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from visionbridge.bundle.gates import judge
+from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Geometry, Text
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.subject import Language

@@ -12,8 +12,9 @@ from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Source
 from visionbridge.checkpoints.halves import copy_tower, load_tower
 from visionbridge.checkpoints.locating import Checkpoint
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import NoSourceError, VisionBridgeError
 from visionbridge.export.families import find_family
+from visionbridge.export.modules import modules_subject
 from visionbridge.export.pipeline import export
 from visionbridge.export.processors import load_processor, with_overrides
 from visionbridge.export.reference import Reference
@@ -85,10 +86,15 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
 
 
 def load_source(bundle: Bundle, model: Any = None, processor: Any = None, trust_remote_code: bool = False) -> ImageSubject:
-    """The PyTorch tower that a bundle was exported from. `model` is a hub id, a folder or a loaded model."""
+    """The PyTorch tower that a bundle was exported from. 
+
+    `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
+    """
     source = bundle.manifest.source
+    if isinstance(model, tuple):
+        return modules_subject(model[0], model[1], processor)
     if not source.tower_modules:
-        raise VisionBridgeError(f"The bundle came from the modules {source.name}, not from a transformers model.")
+        raise NoSourceError(f"The bundle came from the modules {source.name}, which only Python can be given.")
     if model is None or isinstance(model, str | os.PathLike):
         model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
     return load_subject(model, processor, source.processor_overrides)

@@ -57,6 +57,19 @@ def export_modules(
     Say how images are prepared with a transformers image processor, or with `image_size` (width, height), `mean` and
     `std`, for a bicubic resize. With a transformers `tokenizer`, the bundle can make prompts too.
     """
+    subject = modules_subject(encoder, projector, processor, image_size, mean, std, _language(tokenizer, placeholder))
+    return export(lambda: subject, out, precision, calibration, engine, force)
+
+
+def modules_subject(
+    encoder: nn.Module,
+    projector: nn.Module,
+    processor: Any,
+    image_size: int | Size | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    language: Language | None = None,
+) -> ImageSubject:
     described = [value is not None for value in (image_size, mean, std)]
     if any(described) if processor is not None else not all(described):
         raise VisionBridgeError("Pass either an image processor as `processor`, or all of `image_size`, `mean` and `std`.")
@@ -67,8 +80,7 @@ def export_modules(
     images = getattr(processor, "image_processor", processor)
     body = Chain(encoder, projector)
     source = Source("memory", f"{type(encoder).__name__} + {type(projector).__name__}", "modules")
-    subject = ImageSubject(source, body, fixed_size(images), Reference(images, body, Chain.__call__), _language(tokenizer, placeholder))
-    return export(lambda: subject, out, precision, calibration, engine, force)
+    return ImageSubject(source, body, fixed_size(images), Reference(images, body, Chain.__call__), language)
 
 
 def export_projector(

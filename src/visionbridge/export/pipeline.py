@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from visionbridge import __version__
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.gates import compare_rows, enforce
+from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.limits import enforce
 from visionbridge.bundle.manifest import GateResult, Manifest, Precision, Tensor, Variant, parse_precision
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
@@ -19,6 +21,7 @@ from visionbridge.export.precision.half import to_half
 from visionbridge.export.precision.ranges import survey
 from visionbridge.export.precision.simulation import simulated_backend
 from visionbridge.export.subject import ImageSubject, Subject
+from visionbridge.export.taps import faithful_taps, find_taps
 from visionbridge.export.tracing import output_spec, trace
 from visionbridge.progress import log, task
 from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend, open_session
@@ -64,8 +67,11 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision]) -> Manif
         geometry = None
         spec = Tensor("features", "float32", ("batch", "tokens", subject.width))
     with task("Tracing"):
-        model = trace(subject.module, spec, {"batch": TRACED_BATCH, "tokens": TRACED_TOKENS})
+        module = subject.module
+        model = trace(module, spec, {"batch": TRACED_BATCH, "tokens": TRACED_TOKENS})
         output = output_spec(model)
+        taps = find_taps(model, module, subject.reference.model) if isinstance(subject, ImageSubject) else []
+        passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
         variants: dict[Precision, Variant] = {"fp32": save_variant(model, folder, "fp32")}
         del model
 
@@ -79,6 +85,9 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision]) -> Manif
     Probes([Probe.sample(*case) for case in evidence.cases], language and language.embedding).save(folder / _PROBES)
 
     results.append(_gate(folder, variants["fp32"], "fp32", evidence))
+    if isinstance(subject, ImageSubject):
+        assert evidence.tile is not None
+        taps = faithful_taps(taps, subject.reference, folder / variants["fp32"].graph, evidence.tile)
     if lower := [precision for precision in precisions if precision != "fp32"]:
         graph = folder / variants["fp32"].graph
         batches = [evidence.extremes, *(inputs for inputs, _ in evidence.cases)]
@@ -96,6 +105,7 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision]) -> Manif
         text=text,
         variants=variants,
         probes=_PROBES,
+        taps=tuple(taps),
         parity=tuple(results),
     )
 

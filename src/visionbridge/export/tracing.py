@@ -44,7 +44,6 @@ def trace(module: torch.nn.Module, spec: Tensor, sizes: dict[str, int]) -> ir.Mo
     if frozen := [name for index, name in axes.items() if traced.is_static(index)]:
         raise VisionBridgeError(f"The model's code fixes the length of the {frozen[0]} axis, which must stay dynamic.")
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
     return model
 
 

@@ -1,7 +1,8 @@
 """A GPU backend must reproduce PyTorch's probe rows, where it is loaded, before it serves."""
 
 from visionbridge.bundle.folder import Bundle
-from visionbridge.bundle.gates import enforce
+from visionbridge.bundle.gates import NOT_FINITE
+from visionbridge.bundle.limits import enforce
 from visionbridge.bundle.manifest import GateResult
 from visionbridge.bundle.probes import Probes, check_probes
 from visionbridge.errors import GateError
@@ -18,7 +19,7 @@ def run_probes(bundle: Bundle, backend: Backend) -> GateResult:
     try:
         return check_probes(cases, backend.run, backend.precision, max_batch, backend.simulated)
     except NotFiniteError:
-        return GateResult(f"{backend.precision} rows", {}, ("the rows hold NaN or infinity",), backend.simulated)
+        return GateResult(f"{backend.precision} rows", {}, (NOT_FINITE,), backend.simulated)
 
 
 def prove(bundle: Bundle, backend: Backend) -> None:

@@ -37,6 +37,8 @@ class Backend(ABC):
     description: str
     """The library and the processor, for people."""
     gpu: Gpu | None
+    gpu_jpeg = False
+    """JPEG files are decoded on the GPU."""
     simulated = False
     """The CPU is imitating this precision."""
 

@@ -42,7 +42,6 @@ class DeviceBackend(Backend):
     ) -> None:
         self.name, self.precision, self.gpu = name, precision, gpu
         self.description = f"{library} on {gpu.name}"
-        self.gpu_jpeg = False
         self.jpeg_check: GateResult | None = None
         self._make_runner, self._max_batch = make_runner, max_batch
         self._rows = RowsPool(gpu.index)

@@ -1,0 +1,3 @@
+from visionbridge.cli.app import main
+
+main()

@@ -1,0 +1,51 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from visionbridge.cli.options import Backend, BundlePath, Device, Json, Model, TrustRemoteCode
+from visionbridge.cli.tables import print_table
+from visionbridge.progress import showing
+
+
+def bench(
+    bundle: BundlePath,
+    images: Annotated[
+        list[Path] | None, Argument(metavar="[IMAGE_OR_DIR]...", help="By default, drawn 640 x 480 JPEGs.")
+    ] = None,
+    backend: Backend = "auto",
+    precision: Annotated[str, Option(metavar="LIST", help="One or more, to be timed side by side.")] = "auto",
+    peers: Annotated[
+        str, Option(metavar="LIST", help="auto, none, or any of transformers, transformers-bf16, onnx, tuned.")
+    ] = "auto",
+    batch: Annotated[int, Option(metavar="N", min=1, help="Images in one call.")] = 1,
+    rounds: Annotated[int, Option(metavar="N", min=1, help="Passes over the images.")] = 3,
+    model: Model = None,
+    device: Device = 0,
+    trust_remote_code: TrustRemoteCode = False,
+    as_json: Json = False,
+) -> None:
+    """Time a bundle beside transformers: bytes to rows, resizing, and start-up.
+
+    \b
+    Example:
+      visionbridge bench smolvlm photos --precision fp32,int8
+    """
+    from visionbridge.bench.suite import run_suite
+    from visionbridge.bundle.manifest import to_json
+
+    with showing():
+        result = run_suite(bundle, images, backend, precision, peers, batch, rounds, model, device, trust_remote_code)
+    if as_json:
+        print(to_json(result).decode(), end="")
+        return
+    for section in result.sections:
+        print(section.title)
+        rows = [("", "Seconds", "Range", "Times ours", "")]
+        for entry in section.entries:
+            time, first = entry.timing, section.entries[0].timing
+            spread = f"{time.fastest:.4g} to {time.slowest:.4g}"
+            rows.append((entry.name, f"{time.median:.4g}", spread, f"{time.median / first.median:.2f}", entry.remark))
+        print_table(rows)
+        print()
+    print(*result.notes, sep="\n")

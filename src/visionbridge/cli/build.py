@@ -1,0 +1,35 @@
+from typing import Annotated
+
+from typer import Option
+
+from visionbridge.cli.options import BundlePath, Device
+from visionbridge.cli.tables import describe_engine
+from visionbridge.progress import showing
+
+
+def build(
+    bundle: BundlePath,
+    precision: Annotated[
+        str | None, Option(metavar="LIST", help="The variants to build. By default, all but fp32.")
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="GPU", help="Such as sm89, or portable. By default, this machine's GPU.")
+    ] = None,
+    max_batch: Annotated[int | None, Option(metavar="N", help="Tiles in one pass; more are split. Default: 32.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Image tokens in one pass.")] = None,
+    device: Device = 0,
+) -> None:
+    """Build TensorRT engines and add them to a bundle.
+
+    \b
+    Example:
+      visionbridge build smolvlm --precision fp16 --target sm89 --max-batch 64
+    """
+    from visionbridge.bundle.folder import Bundle
+    from visionbridge.runtime import build_engine
+
+    lower = [str(name) for name in Bundle.open(bundle).manifest.variants if name != "fp32"]
+    for name in precision.split(",") if precision else lower or ["fp32"]:
+        with showing():
+            engine = build_engine(bundle, name, target, max_batch, max_tokens, device)
+        print(describe_engine(engine))

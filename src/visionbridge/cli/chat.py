@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from visionbridge.cli.options import Backend, BundlePath, Device, Llm, Precision, TrustRemoteCode
+from visionbridge.environment import require
+from visionbridge.progress import showing, task
+
+
+def chat(
+    bundle: BundlePath,
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="The images to ask about.")],
+    prompt: Annotated[str, Option(metavar="TEXT", help="The question.")],
+    llm: Llm = None,
+    max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest answer.")] = 256,
+    backend: Backend = "auto",
+    precision: Precision = "auto",
+    device: Device = 0,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Stream the language model's greedy answer to a question about images.
+
+    \b
+    Example:
+      visionbridge chat smolvlm photo.jpg --prompt "What does the sign say?"
+    """
+    from visionbridge.runtime import Encoder
+
+    require("chat", "export")
+    with showing():
+        encoder = Encoder.load(bundle, backend, precision, device)
+        with task("Encoding"):
+            features = encoder.encode(images, on_device=True)
+        with task("Loading the language model"):
+            from visionbridge.integrations import transformers
+
+            model = transformers.load_llm(encoder, llm, trust_remote_code=trust_remote_code)
+    transformers.chat(model, encoder, prompt, features, max_new_tokens, stream=True)

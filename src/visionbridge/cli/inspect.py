@@ -1,0 +1,42 @@
+from typing import TYPE_CHECKING
+
+from visionbridge.cli.options import BundlePath, Json
+from visionbridge.cli.tables import describe_engine, print_gates, print_table
+
+if TYPE_CHECKING:
+    from visionbridge.bundle.folder import Bundle
+
+
+def inspect(bundle: BundlePath, as_json: Json = False) -> None:
+    """Show what a bundle holds, and the gates that it passed at export.
+
+    \b
+    Example:
+      visionbridge inspect smolvlm
+    """
+    from visionbridge.bundle.folder import Bundle
+    from visionbridge.bundle.manifest import to_json
+
+    opened = Bundle.open(bundle)
+    for name in opened.manifest.files:
+        opened.path(name)
+    if as_json:
+        print(to_json(opened.manifest).decode(), end="")
+    else:
+        print_bundle(opened)
+
+
+def print_bundle(bundle: "Bundle") -> None:
+    manifest = bundle.manifest
+    source = manifest.source
+    revision = f" at {source.revision[:10]}" if source.revision else ""
+    rows = [("Bundle", str(bundle.folder)), ("Source", f"{source.name}{revision} ({source.family})")]
+    rows += [("Processor", f"{key}={value}") for key, value in source.processor_overrides.items()]
+    for label, tensors in ("Input", manifest.inputs), ("Output", [manifest.output]):
+        rows += [(label, f"{tensor.name}: {tensor.dtype} [{', '.join(map(str, tensor.shape))}]") for tensor in tensors]
+    for precision, variant in manifest.variants.items():
+        rows.append(("Variant", f"{precision}, {manifest.files[variant.weights].size / 1e6:.0f} MB"))
+    rows += [("Engine", describe_engine(engine)) for engine in manifest.engines] or [("Engine", "none")]
+    print_table(rows)
+    print()
+    print_gates(manifest.parity)

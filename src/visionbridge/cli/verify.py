@@ -1,0 +1,62 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from visionbridge.cli.options import Backend, BundlePath, Device, Json, Llm, Model, TrustRemoteCode
+from visionbridge.cli.tables import print_gates
+from visionbridge.progress import showing
+
+
+def verify(
+    bundle: BundlePath,
+    images: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="A folder or a file. Repeatable. By default, drawn images.")
+    ] = None,
+    answers: Annotated[bool, Option("--answers", help="Compare the language model's answers too.")] = False,
+    question: Annotated[list[str] | None, Option(metavar="TEXT", help="What --answers asks. Repeatable.")] = None,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with the errors drawn.")] = None,
+    backend: Backend = "auto",
+    precision: Annotated[str, Option(metavar="LIST", help="auto, all, or any of fp32, fp16, bf16, int8, fp8.")] = "auto",
+    all_tiles: Annotated[bool, Option("--all-tiles", help="Compare every tile, not three of each image.")] = False,
+    probes_only: Annotated[bool, Option("--probes-only", help="Check only the rows stored in the bundle.")] = False,
+    model: Model = None,
+    llm: Llm = None,
+    device: Device = 0,
+    trust_remote_code: TrustRemoteCode = False,
+    as_json: Json = False,
+) -> None:
+    """Compare a bundle with PyTorch, and exit with 1 if a gate fails.
+
+    \b
+    Example:
+      visionbridge verify smolvlm --images photos --precision int8 --answers --report parity.html
+    """
+    from visionbridge.bundle.manifest import to_json
+    from visionbridge.parity import verification
+
+    with showing():
+        found = verification.verify(
+            bundle,
+            images,
+            backend,
+            precision,
+            answers or bool(question),
+            model=model,
+            llm=llm,
+            questions=question or verification.QUESTIONS,
+            all_tiles=all_tiles,
+            probes_only=probes_only,
+            page=report,
+            device=device,
+            trust_remote_code=trust_remote_code,
+        )
+    if as_json:
+        print(to_json(found.to_dict()).decode(), end="")
+    else:
+        for variant in found.variants:
+            print(f"{variant.precision}: {variant.description}, {len(variant.images)} images")
+            print_gates(variant.gates)
+            print(f"{variant.fault}\n" if variant.fault else "")
+        print(*found.notes, "Passed." if found.passed else "Failed.", sep="\n")
+    raise Exit(0 if found.passed else 1)

@@ -1,0 +1,97 @@
+"""Taps tie values of the graph to the source's modules, so that a fault can be traced to the block it starts in."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor, nn
+
+from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.manifest import GateResult, Precision, Tap
+from visionbridge.export.graphs.editing import FLOAT, Editor
+from visionbridge.export.graphs.files import open_derived
+from visionbridge.export.precision.simulation import simulate
+from visionbridge.export.reference import Reference
+
+_LISTS = nn.ModuleList, nn.Sequential
+
+
+def find_taps(model: ir.Model, traced: nn.Module, source: nn.Module) -> list[Tap]:
+    """Candidates, in the graph's order, from the module scopes that the exporter notes on each node."""
+    names = {module: name for name, module in source.named_modules()}
+    blocks = {scope: names[module] for scope, module in _blocks(traced, "", source, names)}
+    nodes: dict[str, list[ir.Node]] = {}
+    for node in model.graph:
+        for scope in ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")):
+            if scope in blocks:
+                nodes.setdefault(scope, []).append(node)
+    taps: dict[str, Tap] = {}
+    for scope, inside in nodes.items():
+        inputs = [x for node in inside for x in node.inputs if x is not None and x.producer() and x.dtype == FLOAT]
+        for value in inputs[:1]:
+            taps.setdefault(str(value.name), Tap(blocks[scope], "input", str(value.name)))
+        output = str(inside[-1].outputs[0].name)
+        taps[output] = Tap(blocks[scope], "output", output)
+    return list(taps.values())
+
+
+def _blocks(
+    module: nn.Module, scope: str, source: nn.Module, names: dict[nn.Module, str]
+) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules of the source that hold no list of layers."""
+    for name, child in module.named_children():
+        if child in names and child is not source and not any(isinstance(part, _LISTS) for part in child.modules()):
+            yield scope + name, child
+        else:
+            yield from _blocks(child, f"{scope}{name}.", source, names)
+
+
+def compare_taps(
+    taps: Sequence[Tap], reference: Reference, graph: Path, precision: Precision, tile: Tensor
+) -> list[tuple[Tap, GateResult]]:
+    """Each tap that the source has, on one tile, `[1, 3, height, width]`. The graph runs on the CPU."""
+    expected = _from_pytorch(taps, reference, tile)
+    taps = [tap for tap in taps if tap in expected]
+    if not taps:
+        return []
+    model = ir.load(graph)
+    editor = Editor(model, "tap")
+    values = ir.convenience.create_value_mapping(model.graph)
+    model.graph.outputs[:] = [editor.cast(values[tap.value], FLOAT) for tap in taps]
+    session = open_derived(simulate(editor.finish()), graph.parent)
+    found = session.run(None, {session.get_inputs()[0].name: reference.levels(tile)})
+    results = []
+    for tap, ours in zip(taps, found, strict=True):
+        theirs = expected[tap]
+        if ours.shape == theirs.shape and ours.ndim == 4:  # a feature map: its channels make a token
+            ours, theirs = np.moveaxis(ours, 1, -1), np.moveaxis(theirs, 1, -1)
+        results.append((tap, compare_rows([(ours, theirs)], precision)))
+    return results
+
+
+def faithful_taps(taps: Sequence[Tap], reference: Reference, graph: Path, tile: Tensor) -> list[Tap]:
+    """The exporter's optimizer moves work across modules' borders, so only taps that are seen to match are kept."""
+    results = compare_taps(taps, reference, graph, "fp32", tile)
+    return [tap for tap, result in results if result.metrics.get("mean_cosine", 0) > 0.99999]
+
+
+def _from_pytorch(taps: Sequence[Tap], reference: Reference, tile: Tensor) -> dict[Tap, np.ndarray]:
+    found = {}
+
+    def keep(tap: Tap, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        value = inputs if tap.side == "input" else output
+        value = value[0] if value is not None and not isinstance(value, Tensor) and len(value) else value
+        if isinstance(value, Tensor):
+            found[tap] = value.float().cpu().numpy().copy()
+
+    with ExitStack() as hooks:
+        for tap in taps:
+            with suppress(AttributeError):  # the source may be another model than the bundle's
+                hooks.enter_context(reference.model.get_submodule(tap.module).register_forward_hook(partial(keep, tap)))
+        reference.rows(tile)
+    return found

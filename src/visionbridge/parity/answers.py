@@ -1,0 +1,111 @@
+"""Does the LLM say the same from our rows as from PyTorch's?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from visionbridge.bundle.folder import PathLike
+from visionbridge.bundle.limits import judge
+from visionbridge.bundle.manifest import GateResult, Precision
+from visionbridge.integrations import transformers as integration
+from visionbridge.parity.results import Answer
+from visionbridge.runtime import Encoder, ImageFeatures, Prompt
+
+_ANSWER_TOKENS = 32
+
+
+@dataclass
+class Tally:
+    """Next-token choices, compared along PyTorch's greedy answers."""
+
+    tokens: int = 0
+    agreed: int = 0
+    kl: float = 0.0
+    different_answers: int = 0
+
+    def add(self, ours: Tensor, reference: Tensor) -> bool:
+        """Log-probabilities, `[tokens, vocabulary]`. True if every choice is the same."""
+        agreed = int((ours.argmax(-1) == reference.argmax(-1)).sum())
+        self.tokens += len(reference)
+        self.agreed += agreed
+        self.kl += max(float((reference.exp() * (reference - ours)).sum()), 0.0)
+        self.different_answers += agreed < len(reference)
+        return agreed == len(reference)
+
+    def means(self, prefix: str = "") -> dict[str, float]:
+        return {f"{prefix}top1_agreement": self.agreed / self.tokens, f"{prefix}kl": self.kl / self.tokens}
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    prompt: Prompt
+    answer: np.ndarray
+    """The ids of PyTorch's greedy answer."""
+    log_probabilities: Tensor
+
+
+class Examiner:
+    """Agreement flatters, since much of any answer follows from the words before it. So two controls are scored
+    beside it: the previous image's rows, and this image's rows in a random order."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        questions: Sequence[str],
+        unrelated: np.ndarray,
+        llm: PathLike | None,
+        trust_remote_code: bool,
+    ) -> None:
+        self._encoder, self._questions, self._previous = encoder, questions, unrelated
+        self._unrelated = unrelated
+        self._tokenizer = integration.load_tokenizer(encoder)
+        self._llm = integration.load_llm(encoder, llm, torch.float32, trust_remote_code=trust_remote_code)
+        self._wrong_image, self._shuffled = Tally(), Tally()
+
+    def set_exam(self, reference: ImageFeatures) -> list[Question]:
+        rows = reference.embeddings
+        other = self._unrelated if np.array_equal(rows, self._previous) else self._previous
+        wrong, shuffled = np.resize(other, rows.shape), np.random.default_rng(0).permutation(rows)
+        self._previous = rows
+        exam = []
+        for text in self._questions:
+            prompt = integration.chat_prompt(self._encoder, text, [reference])
+            answer = self._greedy(prompt, reference)
+            expected = self._along(prompt, answer, reference)
+            for tally, control in (self._wrong_image, wrong), (self._shuffled, shuffled):
+                tally.add(self._along(prompt, answer, replace(reference, embeddings=control)), expected)
+            exam.append(Question(text, prompt, answer, expected))
+        return exam
+
+    def sit(self, exam: Sequence[Question], ours: ImageFeatures, tally: Tally) -> list[Answer]:
+        answers = []
+        for question in exam:
+            same = tally.add(self._along(question.prompt, question.answer, ours), question.log_probabilities)
+            ids = question.answer, question.answer if same else self._greedy(question.prompt, ours)
+            answers.append(Answer(question.text, *(self._tokenizer.decode(i, skip_special_tokens=True).strip() for i in ids)))
+        return answers
+
+    def gates(self, tally: Tally, precision: Precision, simulated: bool) -> list[GateResult]:
+        controls = judge("image use", self._wrong_image.means("wrong_image_") | self._shuffled.means("shuffled_"))
+        if not tally.tokens:  # no image had rows that could be used, which the rows gate reports
+            return [controls]
+        metrics = tally.means() | {"different_answers": tally.different_answers}
+        return [judge(f"{precision} answers", metrics, simulated), controls]
+
+    def _greedy(self, prompt: Prompt, features: ImageFeatures) -> np.ndarray:
+        options = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": self._encoder.text.pad_id}
+        ids = integration.generate(self._llm, self._encoder, prompt, features, max_new_tokens=_ANSWER_TOKENS, **options)
+        return ids[0, prompt.input_ids.shape[1] :].cpu().numpy()
+
+    @torch.no_grad()
+    def _along(self, prompt: Prompt, answer: np.ndarray, features: ImageFeatures) -> Tensor:
+        """The log-probabilities at each token of `answer`, given those before it: `[tokens, vocabulary]`."""
+        embed = self._llm.get_input_embeddings()
+        asked = self._encoder.stitch(prompt, features, embed)
+        embeddings = torch.cat([asked, embed(torch.as_tensor(answer[None, :-1], device=asked.device))], dim=1)
+        logits = self._llm(inputs_embeds=embeddings, use_cache=False, logits_to_keep=len(answer)).logits
+        return logits[0, -len(answer) :].double().log_softmax(-1)

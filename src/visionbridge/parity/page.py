@@ -1,0 +1,128 @@
+"""A report as one HTML page, with no script and no outside file."""
+
+import base64
+import math
+from html import escape
+
+from visionbridge.bundle.limits import describe, limit_of
+from visionbridge.bundle.manifest import GateResult
+from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1b1f24 }
+h1, h3, td { overflow-wrap: anywhere } h2 { border-top: 1px solid #ccd; padding-top: 1em }
+table { border-collapse: collapse; margin: .6em 0 } td, th { padding: .15em 1.2em .15em 0; text-align: left; vertical-align: top }
+.pass { color: #11662f } .fail { color: #b3141d; font-weight: 600 } .quiet { color: #59636e }
+.bar { height: .8em; background: #4a78c2 } .fail .bar { background: #b3141d } .track { width: 380px; vertical-align: middle }
+.pictures { display: flex; flex-wrap: wrap; gap: 1em; align-items: flex-start }
+figure { margin: 0 } figure div { position: relative; line-height: 0 } img { height: 300px; max-width: 100% }
+svg { position: absolute; inset: 0; width: 100%; height: 100% } rect { fill: #f0f }
+.answers { width: 100%; table-layout: fixed } .answers td { white-space: pre-wrap; border-top: 1px solid #e3e5ea }
+"""
+_FLOOR = 1e-12
+
+
+def render(report: Report) -> str:
+    verdict = "Passed" if report.passed else "Failed"
+    return "".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+            "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; "
+            "style-src 'unsafe-inline'\">",
+            f"<title>{verdict}: {escape(report.bundle)}</title><style>{_STYLE}</style>",
+            f'<h1><span class="{_mark(report.passed)}">{verdict}</span>: {escape(report.bundle)}</h1>',
+            f"<p>Compared with {escape(report.source)} in PyTorch, FP32.</p>",
+            *(f"<p>{escape(note)}</p>" for note in report.notes),
+            *(f'<p class="fail">{v.precision}: {escape(v.fault)}</p>' for v in report.variants if v.fault),
+            *(_variant(variant, report.pictures) for variant in report.variants),
+        ]
+    )
+
+
+def _mark(passed: bool) -> str:
+    return "pass" if passed else "fail"
+
+
+def _variant(variant: VariantResult, pictures: list[list[bytes]]) -> str:
+    parts = [f"<h2>{variant.precision}: {escape(variant.description)}</h2>"]
+    parts += ["<table><tr><th>Gate<th>Measure<th>Value<th>Limit<th>", *map(_gate, variant.gates), "</table>"]
+    if variant.layers:
+        parts += [
+            '<h3>Error by layer</h3><p class="quiet">1 &minus; mean cosine on the worst tile, with the graph run on the '
+            "CPU. The bars are on a logarithmic scale from 10<sup>&minus;12</sup> to 1.</p><table>",
+            *map(_layer, variant.layers),
+            "</table>",
+        ]
+    errors = [error for image in variant.images for tile in image.token_errors.values() for error in tile]
+    scale = max([_FLOOR, *errors])
+    if errors:
+        parts.append(
+            '<h3>Error by token</h3><p class="quiet">Magenta shows 1 &minus; cosine, and is strongest at '
+            f"{scale:.2g}. Tiles that were not compared are greyed.</p>"
+        )
+    parts += [_image(image, files, scale) for image, files in zip(variant.images, pictures, strict=False)]
+    return "".join(parts)
+
+
+def _gate(gate: GateResult) -> str:
+    name = escape(gate.gate) + ", simulated" * gate.simulated
+    if not gate.metrics:
+        return f'<tr class="fail"><td>{name}<td colspan="3">{escape(gate.failures[0])}<td>fail'
+    rows = []
+    for metric, value in gate.metrics.items():
+        limit = limit_of(gate, metric)
+        mark = "" if limit is None else _mark(limit.holds(value))
+        cells = "" if rows else name, metric.replace("_", " "), describe(metric, value), escape(str(limit or ""))
+        rows.append(f'<tr><td>{"<td>".join(cells)}<td class="{mark}">{mark}')
+    return "".join(rows)
+
+
+def _layer(layer: LayerResult) -> str:
+    share = 1 if layer.error is None else min(1 - math.log(max(layer.error, _FLOOR)) / math.log(_FLOOR), 1)
+    value = "not finite, or of another shape" if layer.error is None else f"{layer.error:.1e}"
+    return (
+        f'<tr class="{"fail" * layer.diverges}"><td>{escape(layer.name)}'
+        f'<td class="track"><div class="bar" style="width:{share:.1%}"></div><td>{value}'
+    )
+
+
+def _image(image: ImageResult, files: list[bytes], scale: float) -> str:
+    metrics = image.rows.metrics
+    summary = ", ".join(f"{m.replace('_', ' ')} {describe(m, v)}" for m, v in metrics.items()) or image.rows.failures[0]
+    last = image.grid[0] * image.grid[1]
+    views = [(0, image.grid, "The tiles"), (last, (1, 1), "The whole image")][-len(files) :]
+    figures = [
+        f'<figure><div><img alt="" src="data:image/jpeg;base64,{base64.b64encode(file).decode()}">'
+        f'{_overlay(image, first, grid, scale)}</div><figcaption class="quiet">{caption}</figcaption></figure>'
+        for file, (first, grid, caption) in zip(files, views, strict=True)
+    ]
+    answers = "".join(
+        f"<tr><td>{escape(answer.question)}<td>{escape(answer.reference)}"
+        f"<td>{escape(answer.ours)}<td>{'same' if answer.ours == answer.reference else '<b>differs</b>'}"
+        for answer in image.answers
+    )
+    head = '<table class="answers"><tr><th style="width:18%">Question<th>PyTorch<th>This bundle<th style="width:6%">'
+    return (
+        f'<h3>{escape(image.name)}</h3><p class="{"quiet" if image.rows.passed else "fail"}">{escape(summary)}</p>'
+        f'<div class="pictures">{"".join(figures)}</div>{answers and head + answers + "</table>"}'
+    )
+
+
+def _overlay(image: ImageResult, first: int, grid: tuple[int, int], scale: float) -> str:
+    cells = []
+    for index in range(grid[0] * grid[1]):
+        top, left = divmod(index, grid[1])
+        errors = image.token_errors.get(first + index)
+        if errors is None:
+            cells.append(f'<rect x="{left}" y="{top}" width="1" height="1" style="fill:#888" opacity=".6"/>')
+            continue
+        # The last tokens fill a square, row by row: a class token may come before them, or the first be dropped.
+        side = round(math.sqrt(len(errors)))
+        for token, error in enumerate(errors, side * side - len(errors)):
+            if token >= 0:
+                y, x = (corner + step / side for corner, step in zip((top, left), divmod(token, side), strict=True))
+                cells.append(
+                    f'<rect x="{x:.4f}" y="{y:.4f}" width="{1 / side:.4f}" height="{1 / side:.4f}" '
+                    f'opacity="{0.85 * error / scale:.2f}"><title>{error:.1e}</title></rect>'
+                )
+    return f'<svg viewBox="0 0 {grid[1]} {grid[0]}" preserveAspectRatio="none">{"".join(cells)}</svg>'

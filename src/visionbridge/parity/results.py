@@ -1,0 +1,68 @@
+"""What `verify` finds."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from visionbridge.bundle.manifest import GateResult, Precision
+from visionbridge.errors import GateError
+
+
+class Answer(Struct):
+    question: str
+    reference: str
+    ours: str
+
+
+class ImageResult(Struct):
+    name: str
+    rows: GateResult
+    grid: tuple[int, int]
+    token_errors: dict[int, list[float]]
+    """For each tile that was compared, each token's 1 - cosine. Kept only for a page."""
+    answers: list[Answer]
+
+
+class LayerResult(Struct):
+    name: str
+    error: float | None
+    """1 - mean cosine. None if the values are not finite, or of another shape."""
+    diverges: bool
+
+
+class VariantResult(Struct):
+    backend: str
+    precision: Precision
+    description: str
+    gates: list[GateResult]
+    """In the order of the stages: pixels, prompt, rows, probes, answers."""
+    images: list[ImageResult] = []
+    layers: list[LayerResult] = []
+    fault: str | None = None
+    """The first stage that fails, and for rows the first block that diverges."""
+
+
+class Report(Struct):
+    bundle: str
+    source: str
+    variants: list[VariantResult]
+    notes: list[str]
+    pictures: list[list[bytes]] = []
+    """For each image, JPEGs of its grid of tiles, if it has one, and of its last tile. Kept only for a page."""
+
+    @property
+    def passed(self) -> bool:
+        return all(gate.passed for variant in self.variants for gate in variant.gates)
+
+    def check(self) -> None:
+        """Raise `GateError`, naming each fault, unless every gate passed."""
+        if not self.passed:
+            raise GateError(" ".join(f"{v.precision} on {v.backend}: {v.fault}" for v in self.variants if v.fault))
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {"passed": self.passed, **msgspec.to_builtins(msgspec.structs.replace(self, pictures=[]))}
+        del data["pictures"]
+        for image in (image for variant in data["variants"] for image in variant["images"]):
+            del image["token_errors"]
+        return data

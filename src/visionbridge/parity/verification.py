@@ -1,0 +1,144 @@
+"""`verify`: decides what can be checked here, and checks it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.manifest import parse_precision
+from visionbridge.bundle.writing import replacing
+from visionbridge.engines.gpu import find_gpu
+from visionbridge.environment import install_line, missing, require
+from visionbridge.errors import NoSourceError, VisionBridgeError
+from visionbridge.parity.page import render
+from visionbridge.parity.results import Report, VariantResult
+from visionbridge.progress import task
+from visionbridge.runtime.backends import Backend, open_backend
+from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
+from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.images import ImageInput, find_images, listed
+from visionbridge.runtime.proving import run_probes
+
+QUESTIONS = "Describe this image.", "Read out the text in this image."
+_DRAWN_SIZES = (800, 600), (427, 1280), (1931, 97)
+
+
+def verify(
+    bundle: PathLike,
+    images: ImageInput | Iterable[ImageInput] | None = None,
+    backend: str = "auto",
+    precision: str | Sequence[str] = "auto",
+    answers: bool = False,
+    *,
+    model: Any = None,
+    processor: Any = None,
+    llm: PathLike | None = None,
+    questions: Sequence[str] = QUESTIONS,
+    all_tiles: bool = False,
+    probes_only: bool = False,
+    page: PathLike | None = None,
+    device: int = 0,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Compare a bundle with PyTorch on `images`: files, folders or anything that `encode` takes.
+
+    A failed gate is not an error: see `Report.passed` and `Report.check`. `precision` may name several, or be `all`.
+    `model` is the source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
+    With no images, drawn ones are used; if PyTorch or the source is missing too, only the probes are checked.
+    `page` is an HTML file to write.
+    """
+    opened = Bundle.open(bundle)
+    asked = images is not None or answers or model is not None
+    if asked and (probes_only or opened.manifest.geometry is None):
+        raise VisionBridgeError("Only the probes are checked here, so images, answers and a model cannot be used.")
+    inputs = _named(images)
+    with task("Comparing checksums"):
+        for name in opened.manifest.files:
+            opened.checked(name)
+    towers = [_open(opened, backend, name, device) for name in _precisions(opened, precision)]
+    variants = [VariantResult(tower.name, tower.precision, tower.description, []) for tower in towers]
+    report = Report(opened.folder.name, opened.manifest.source.name, variants, [])
+
+    with nullcontext() if page is None else replacing(page) as partial:
+        subject = None
+        if not probes_only and opened.manifest.geometry is not None:
+            subject = _source(opened, model, processor, trust_remote_code, asked, report.notes)
+        if subject is not None:
+            from visionbridge.parity.comparison import Comparison
+
+            comparison = Comparison(opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None)
+            if answers:
+                comparison.ask(questions, llm or (model if isinstance(model, str | os.PathLike) else None), trust_remote_code)
+            comparison.run(inputs)
+        for tower, variant in zip(towers, variants, strict=True):
+            with task(f"Running the {tower.precision} probes"):
+                probes = run_probes(opened, tower)
+            variant.gates.append(msgspec.structs.replace(probes, gate=f"{probes.gate} (probes)"))
+            if failed := next((gate for gate in variant.gates if not gate.passed), None):
+                variant.fault = f"The first stage that fails is {failed.gate}: {'; '.join(failed.failures)}."
+                if " rows" in failed.gate:
+                    variant.fault += _culprit(variant)
+        if partial is not None:
+            partial.write_text(render(report), "utf-8", "replace")
+    return report
+
+
+def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, ImageInput]]:
+    if images is None:
+        return [("drawn, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_DRAWN_SIZES)]
+    named: list[tuple[str, ImageInput]] = []
+    for index, image in enumerate(listed(images)):
+        if isinstance(image, str | os.PathLike):
+            # From the folder's name on, since a report is passed around and the rest of the path is private.
+            named += [(str(path.relative_to(Path(image).parent)), path) for path in find_images([image])]
+        else:
+            named.append((f"image {index}", image))
+    if not named:
+        raise VisionBridgeError("There are no images to verify on.")
+    return named
+
+
+def _precisions(bundle: Bundle, precision: str | Sequence[str]) -> Sequence[str]:
+    if precision == "all":
+        return list(bundle.manifest.variants)
+    return precision.split(",") if isinstance(precision, str) else precision
+
+
+def _open(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:
+    on_cpu = backend == "cpu" or (backend == "auto" and not device and find_gpu() is None)
+    if precision == "auto" or not on_cpu or parse_precision(precision) in PRECISIONS_BY_BACKEND["cpu"]:
+        return open_backend(bundle, backend, precision, device)
+    wanted = parse_precision(precision)
+    graph = bundle.path(bundle.variant(wanted).graph)
+    require(f"Simulating {wanted} on the CPU", "export")
+    from visionbridge.export.precision.simulation import simulated_backend
+
+    return simulated_backend(graph, wanted)
+
+
+def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, required: bool, notes: list[str]) -> Any:
+    if missing("export") and not required:
+        notes.append(f"Only the probes were checked, since PyTorch is not installed: {install_line('export')}")
+        return None
+    require("Comparing with PyTorch", "export")
+    from visionbridge.export.models import load_source
+
+    try:
+        return load_source(bundle, model, processor, trust)
+    except NoSourceError as error:
+        if required:
+            raise
+        notes.append(f"Only the probes were checked. {error}")
+        return None
+
+
+def _culprit(variant: VariantResult) -> str:
+    if first := next((layer for layer in variant.layers if layer.diverges), None):
+        return f" It first diverges at {first.name}."
+    if variant.layers and variant.backend != "cpu":
+        return f" No block of its graph diverges on the CPU, which points to {variant.description}."
+    return ""
