@@ -22,7 +22,9 @@ def showing() -> Iterator[None]:
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
-    display = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    display = Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    )
     token = _display.set(display)
     try:
         yield

@@ -91,7 +91,9 @@ class TowerCheck:
             ours = {name: partial(e.encode, files, on_device=True) for name, e in self.encoders.items()}
             theirs = {TUNED: partial(self.tuned, files), DOCUMENTED: partial(self.documented, files)}
             # Apart, since the GPU idles and slows down during the documented path's long work on the CPU.
-            timings = race(case, {**ours, TUNED: theirs[TUNED]}, 5, 0.5) | race(case, {DOCUMENTED: theirs[DOCUMENTED]}, 2, 1)
+            timings = race(case, {**ours, TUNED: theirs[TUNED]}, 5, 0.5) | race(
+                case, {DOCUMENTED: theirs[DOCUMENTED]}, 2, 1
+            )
             results[case] = _with_ratios(timings, ours, theirs)
         return results
 
@@ -134,7 +136,9 @@ class TowerCheck:
                 100,
             )
             graph = timings.pop("graph").median
-            results[name] = {"graph_ms": graph * 1e3} | {f"{k}_adds_ms": (t.median - graph) * 1e3 for k, t in timings.items()}
+            results[name] = {"graph_ms": graph * 1e3} | {
+                f"{k}_adds_ms": (t.median - graph) * 1e3 for k, t in timings.items()
+            }
         return results
 
     def memory(self) -> dict[str, list[int]]:

@@ -3,7 +3,7 @@
 import copy
 import io
 from collections.abc import Callable, Sequence
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 
 from visionbridge.bundle.manifest import Tiles
+from visionbridge.environment import cores
 from visionbridge.export.subject import ImageSubject
+from visionbridge.export.tracing import quietly
 
 Peer = Callable[[Sequence[bytes]], Tensor]
 """Files in; all their rows out, `[rows, hidden]`, finished, on the device."""
@@ -81,3 +83,31 @@ class Tuned:
 
     def __call__(self, files: Sequence[bytes]) -> Tensor:
         return self.tower(self.pixel_values(files))
+
+
+def exported(subject: ImageSubject, folder: Path) -> Peer:
+    """transformers' own ONNX export of `get_image_features`, with its fusions, on ONNX Runtime's CPU provider."""
+    import onnxruntime
+    from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
+
+    processor, reference = default_processor(subject), subject.reference
+    model = copy.deepcopy(reference.model)
+
+    def forward(pixel_values: Tensor) -> Tensor:
+        return _finished(reference.features(model, pixel_values))
+
+    model.forward = forward
+    sample = {"pixel_values": torch.randn(1, 3, subject.geometry.tile[1], subject.geometry.tile[0])}
+    with quietly():
+        OnnxExporter().export(model, sample, config=OnnxConfig(ort_fusions="cpu")).save_pretrained(folder)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = cores()
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+
+    def run(files: Sequence[bytes]) -> Tensor:
+        # A tile at a time, which is its fastest on a CPU.
+        tiles = _pixel_values(processor, _decoded(files)).split(1)
+        rows = [session.run(None, {"pixel_values": tile.numpy()})[0] for tile in tiles if tile.any()]
+        return _finished(map(torch.from_numpy, rows))
+
+    return run

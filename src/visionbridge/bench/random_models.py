@@ -68,7 +68,9 @@ def idefics3(
 ) -> tuple[Any, Any]:
     """A model and its processor. `family` may also be SmolVLM."""
     words, side = tokenizer(), encoder["image_size"]
-    config = getattr(transformers, f"{family}Config")(vision_config=encoder, scale_factor=shuffle, **_language(words, hidden))
+    config = getattr(transformers, f"{family}Config")(
+        vision_config=encoder, scale_factor=shuffle, **_language(words, hidden)
+    )
     # Pillow's, since torchvision has had Lanczos only since 0.27.
     images = getattr(transformers, f"{family}ImageProcessorPil")(
         size={"longest_edge": longest_edge}, max_image_size={"longest_edge": side}

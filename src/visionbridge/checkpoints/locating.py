@@ -108,5 +108,8 @@ class Checkpoint:
 
 def _note(bundle: Bundle) -> Path:
     manifest = bundle.manifest
-    parts = [manifest.source.name, *(manifest.files[n].sha256 for n in (manifest.probes, manifest.variants["fp32"].weights))]
+    parts = [
+        manifest.source.name,
+        *(manifest.files[n].sha256 for n in (manifest.probes, manifest.variants["fp32"].weights)),
+    ]
     return cache_dir() / "sources" / hashlib.sha256("/".join(parts).encode()).hexdigest()[:32]

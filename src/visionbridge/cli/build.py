@@ -15,7 +15,9 @@ def build(
     target: Annotated[
         str | None, Option(metavar="GPU", help="Such as sm89, or portable. By default, this machine's GPU.")
     ] = None,
-    max_batch: Annotated[int | None, Option(metavar="N", help="Tiles in one pass; more are split. Default: 32.")] = None,
+    max_batch: Annotated[
+        int | None, Option(metavar="N", help="Tiles in one pass; more are split. Default: 32.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="Image tokens in one pass.")] = None,
     device: Device = 0,
 ) -> None:

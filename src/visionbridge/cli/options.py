@@ -7,7 +7,9 @@ from typer import Argument, Option
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 Backend = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or tensorrt.")]
-Precision = Annotated[str, Option(metavar="NAME", help="auto (fp32 on a CPU, fp16 on a GPU), fp32, fp16, bf16, int8 or fp8.")]
+Precision = Annotated[
+    str, Option(metavar="NAME", help="auto (fp32 on a CPU, fp16 on a GPU), fp32, fp16, bf16, int8 or fp8.")
+]
 Device = Annotated[int, Option(metavar="INDEX", min=0, help="Which GPU.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Llm = Annotated[str | None, Option(metavar="MODEL", help="The language model, if it is not the bundle's source.")]

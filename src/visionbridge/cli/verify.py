@@ -17,7 +17,9 @@ def verify(
     question: Annotated[list[str] | None, Option(metavar="TEXT", help="What --answers asks. Repeatable.")] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with the errors drawn.")] = None,
     backend: Backend = "auto",
-    precision: Annotated[str, Option(metavar="LIST", help="auto, all, or any of fp32, fp16, bf16, int8, fp8.")] = "auto",
+    precision: Annotated[
+        str, Option(metavar="LIST", help="auto, all, or any of fp32, fp16, bf16, int8, fp8.")
+    ] = "auto",
     all_tiles: Annotated[bool, Option("--all-tiles", help="Compare every tile, not three of each image.")] = False,
     probes_only: Annotated[bool, Option("--probes-only", help="Check only the rows stored in the bundle.")] = False,
     model: Model = None,

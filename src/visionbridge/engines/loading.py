@@ -72,7 +72,9 @@ class LoadedEngine:
         with logged_errors() as errors:
             if self._kernels is not None:
                 strategies = trt.DynamicShapesKernelSpecializationStrategy
-                config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if one_shape else strategies.LAZY
+                config.dynamic_shapes_kernel_specialization_strategy = (
+                    strategies.EAGER if one_shape else strategies.LAZY
+                )
                 if not config.set_runtime_cache(self._kernels):
                     raise UnavailableError(f"{self._refusal}: {errors}")
             context = self.engine.create_execution_context(config)

@@ -41,6 +41,8 @@ def find_profile(profiles: tuple[Profile, ...], item: tuple[int, ...]) -> int | 
     fitting = [
         index
         for index, profile in enumerate(profiles)
-        if all(low <= size <= high for low, size, high in zip(profile.smallest[1:], item, profile.largest[1:], strict=True))
+        if all(
+            low <= size <= high for low, size, high in zip(profile.smallest[1:], item, profile.largest[1:], strict=True)
+        )
     ]
     return max(fitting, key=lambda index: profiles[index].largest[0], default=None)

@@ -65,7 +65,9 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
         geometry = family.geometry(processor.image_processor)
         tower, embedding = (load_tower if stored else copy_tower)(model, family.tower_modules)
 
-    described = partial(Source, family=model_type, tower_modules=family.tower_modules, processor_overrides=dict(overrides))
+    described = partial(
+        Source, family=model_type, tower_modules=family.tower_modules, processor_overrides=dict(overrides)
+    )
     if not stored:
         source = described("memory", type(model).__name__)
     elif model.is_folder:
@@ -85,8 +87,10 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
     return ImageSubject(source, family.body(tower, geometry.tile), geometry, reference, language)
 
 
-def load_source(bundle: Bundle, model: Any = None, processor: Any = None, trust_remote_code: bool = False) -> ImageSubject:
-    """The PyTorch tower that a bundle was exported from. 
+def load_source(
+    bundle: Bundle, model: Any = None, processor: Any = None, trust_remote_code: bool = False
+) -> ImageSubject:
+    """The PyTorch tower that a bundle was exported from.
 
     `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
     """

@@ -72,7 +72,9 @@ def modules_subject(
 ) -> ImageSubject:
     described = [value is not None for value in (image_size, mean, std)]
     if any(described) if processor is not None else not all(described):
-        raise VisionBridgeError("Pass either an image processor as `processor`, or all of `image_size`, `mean` and `std`.")
+        raise VisionBridgeError(
+            "Pass either an image processor as `processor`, or all of `image_size`, `mean` and `std`."
+        )
     if image_size is not None:
         width, height = (image_size, image_size) if isinstance(image_size, int) else image_size
         size = {"width": width, "height": height}

@@ -58,7 +58,9 @@ def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
     for key, value in overrides.items():
         name, _, part = key.partition(".")
         if name not in settings and not (name in images.valid_kwargs.__annotations__ and hasattr(images, name)):
-            raise VisionBridgeError(f"The image processor has no setting {name!r}. It has: {', '.join(sorted(settings))}.")
+            raise VisionBridgeError(
+                f"The image processor has no setting {name!r}. It has: {', '.join(sorted(settings))}."
+            )
         if name.startswith("do_") and not isinstance(value, bool):
             raise VisionBridgeError(f"The processor setting {name} must be true or false, not {value!r}.")
         settings[name] = {**size_of(settings.get(name)), part: value} if part else value

@@ -23,7 +23,7 @@ def trace(module: torch.nn.Module, spec: Tensor, sizes: dict[str, int]) -> ir.Mo
     shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
     axes = {index: axis for index, axis in enumerate(spec.shape) if isinstance(axis, str)}
     try:
-        with _quiet(), torch.no_grad():
+        with quietly(), torch.no_grad():
             program = torch.onnx.export(
                 module,
                 (torch.from_numpy(np.zeros(shape, spec.dtype)),),
@@ -57,12 +57,17 @@ def output_spec(model: ir.Model) -> Tensor:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporter warns of its own internals, and prints the whole graph when it fails."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
+    sink = io.StringIO()
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(sink),
+            contextlib.redirect_stdout(sink),
+        ):
             yield
     finally:
         logging.disable(previous)

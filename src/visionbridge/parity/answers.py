@@ -86,7 +86,9 @@ class Examiner:
         for question in exam:
             same = tally.add(self._along(question.prompt, question.answer, ours), question.log_probabilities)
             ids = question.answer, question.answer if same else self._greedy(question.prompt, ours)
-            answers.append(Answer(question.text, *(self._tokenizer.decode(i, skip_special_tokens=True).strip() for i in ids)))
+            answers.append(
+                Answer(question.text, *(self._tokenizer.decode(i, skip_special_tokens=True).strip() for i in ids))
+            )
         return answers
 
     def gates(self, tally: Tally, precision: Precision, simulated: bool) -> list[GateResult]:

@@ -58,7 +58,9 @@ class Comparison:
         self._all_tiles, self._keep_pictures = all_tiles, keep_pictures
         self._examiner: Examiner | None = None
         self._contenders = [
-            _Contender(Encoder(bundle, tower, 0), result, *(RowComparison(tower.precision, tower.simulated) for _ in "ab"))
+            _Contender(
+                Encoder(bundle, tower, 0), result, *(RowComparison(tower.precision, tower.simulated) for _ in "ab")
+            )
             for tower, result in zip(towers, report.variants, strict=True)
         ]
 
@@ -77,7 +79,9 @@ class Comparison:
             tower, result, rows = contender.encoder.tower, contender.result, contender.rows.result()
             result.gates += [contender.pixels.result(), *prompt, rows]
             if tower.gpu_jpeg:
-                result.gates.append(msgspec.structs.replace(contender.from_files.result(), gate=f"{rows.gate} (from files)"))
+                result.gates.append(
+                    msgspec.structs.replace(contender.from_files.result(), gate=f"{rows.gate} (from files)")
+                )
             if self._examiner is not None:
                 result.gates += self._examiner.gates(contender.tally, tower.precision, tower.simulated)
             if not rows.passed or self._keep_pictures:

@@ -27,7 +27,7 @@ def render(report: Report) -> str:
     return "".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-            "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; "
+            '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
             "style-src 'unsafe-inline'\">",
             f"<title>{verdict}: {escape(report.bundle)}</title><style>{_STYLE}</style>",
             f'<h1><span class="{_mark(report.passed)}">{verdict}</span>: {escape(report.bundle)}</h1>',

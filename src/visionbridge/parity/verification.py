@@ -70,9 +70,13 @@ def verify(
         if subject is not None:
             from visionbridge.parity.comparison import Comparison
 
-            comparison = Comparison(opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None)
+            comparison = Comparison(
+                opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None
+            )
             if answers:
-                comparison.ask(questions, llm or (model if isinstance(model, str | os.PathLike) else None), trust_remote_code)
+                comparison.ask(
+                    questions, llm or (model if isinstance(model, str | os.PathLike) else None), trust_remote_code
+                )
             comparison.run(inputs)
         for tower, variant in zip(towers, variants, strict=True):
             with task(f"Running the {tower.precision} probes"):

@@ -137,7 +137,14 @@ class Encoder:
         """
         return self._prompter(text, features, padding_side, add_special_tokens)
 
-    def stitch(self, prompt: Prompt | Any, features: Features, embed: Any, check_llm: bool = True, placeholder_id: int | None = None) -> Any:
+    def stitch(
+        self,
+        prompt: Prompt | Any,
+        features: Features,
+        embed: Any,
+        check_llm: bool = True,
+        placeholder_id: int | None = None,
+    ) -> Any:
         """The LLM's `inputs_embeds`, `[batch, length, hidden]`, in the dtype and on the device of `embed`.
 
         `prompt` is a `Prompt` or expanded ids, and `embed` the LLM's embedding table or a callable from ids to
@@ -157,7 +164,9 @@ class Encoder:
     @property
     def text(self) -> Text:
         if self.manifest.text is None:
-            raise VisionBridgeError("This bundle has no tokenizer. Export it with one, or give `stitch` your own ids and `placeholder_id`.")
+            raise VisionBridgeError(
+                "This bundle has no tokenizer. Export it with one, or give `stitch` your own ids and `placeholder_id`."
+            )
         return self.manifest.text
 
     @cached_property

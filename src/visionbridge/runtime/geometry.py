@@ -80,7 +80,9 @@ def _fixed(rule: FixedSize, width: int, height: int) -> Plan:
     if rule.square_fill is not None and width != height:
         side = max(width, height)
         if side * side > _MAX_PADDED_PIXELS:
-            raise VisionBridgeError(f"A {width} x {height} image is too long for this model, which pads it to a square.")
+            raise VisionBridgeError(
+                f"A {width} x {height} image is too long for this model, which pads it to a square."
+            )
         steps.append(_centred((width, height), (side, side), rule.square_fill))
         width = height = side
     if isinstance(rule.resize, int):

@@ -87,7 +87,9 @@ def _check_same_llm(embed: Any, sample: EmbeddingSample, given: Any) -> None:
     found = _look_up(embed, sample.ids[None], given)[0]
     rows = _to_numpy(found.detach().float() if _is_torch(found) else found).astype(np.float32)
     if rows.shape != sample.rows.shape:
-        raise VisionBridgeError(f"The bundle's hidden size is {sample.rows.shape[1]}, but the LLM's is {rows.shape[1]}.")
+        raise VisionBridgeError(
+            f"The bundle's hidden size is {sample.rows.shape[1]}, but the LLM's is {rows.shape[1]}."
+        )
     # Centred, since the rows of some tables share one large direction that would hide their differences.
     ours, theirs = (table - table.mean(0) for table in (sample.rows, rows))
     cosine = float((ours * theirs).sum() / max(np.linalg.norm(ours) * np.linalg.norm(theirs), 1e-30))

@@ -18,7 +18,9 @@ class Body(nn.Module):
         super().__init__()
         config, vision = model.config, model.vision_tower
         if (encoder := config.vision_config.model_type) not in _ENCODERS:
-            raise VisionBridgeError(f"LLaVA with a {encoder} tower is not supported. Supported: {', '.join(_ENCODERS)}.")
+            raise VisionBridgeError(
+                f"LLaVA with a {encoder} tower is not supported. Supported: {', '.join(_ENCODERS)}."
+            )
         # Hidden state 0 is the first layer's input, and the last one is taken before the encoder's final norm.
         states, chosen = len(vision.encoder.layers) + 1, config.vision_feature_layer
         chosen = [chosen] if isinstance(chosen, int) else chosen

@@ -19,7 +19,9 @@ PRECISIONS_BY_BACKEND: dict[str, tuple[Precision, ...]] = {
 """What each backend really computes in, fastest backend first."""
 
 
-def open_backend(bundle: Bundle, backend: str = "auto", precision: str = "auto", device: int = 0, gpu_jpeg: bool = True) -> Backend:
+def open_backend(
+    bundle: Bundle, backend: str = "auto", precision: str = "auto", device: int = 0, gpu_jpeg: bool = True
+) -> Backend:
     if backend not in ("auto", *PRECISIONS_BY_BACKEND):
         raise VisionBridgeError(f"Unknown backend {backend!r}. Choose from: auto, {', '.join(PRECISIONS_BY_BACKEND)}.")
     wanted = None if precision == "auto" else parse_precision(precision)

@@ -45,7 +45,9 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
     except Exception as error:  # its exceptions share no base class
         raise UnavailableError(f"ONNX Runtime cannot load the graph: {summary(error)}") from error
     if gpu is not None and _CUDA not in session.get_providers():
-        raise UnavailableError(f"ONNX Runtime could not start CUDA, and would run on the CPU. Run: {install_line('gpu')}")
+        raise UnavailableError(
+            f"ONNX Runtime could not start CUDA, and would run on the CPU. Run: {install_line('gpu')}"
+        )
     return session
 
 

@@ -1,0 +1,190 @@
+"""`visionbridge bench`: a bundle beside its peers, in one run."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from visionbridge.bench import startup
+from visionbridge.bench.timing import Timing, drawn_jpegs, race
+from visionbridge.bundle.folder import PathLike
+from visionbridge.bundle.gates import compare_pixels, token_errors
+from visionbridge.environment import install_line, missing, require
+from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.progress import task
+from visionbridge.runtime import Encoder, load_image
+from visionbridge.runtime.geometry import plan_image
+from visionbridge.runtime.images import find_images
+from visionbridge.runtime.tiling import make_tiles
+
+PEERS = {
+    "transformers": "transformers",
+    "transformers-bf16": "transformers, bf16",
+    "onnx": "transformers' ONNX export",
+    "tuned": "tuned PyTorch",
+}
+_PHOTO = 4000, 3000
+_FASTER = 1.05  # a smaller gain than this is within the noise
+Run = Callable[[Sequence[bytes]], Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    timing: Timing
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    entries: list[Entry]
+    """Ours is first."""
+
+
+@dataclass
+class Results:
+    sections: list[Section] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def run_suite(
+    bundle: PathLike,
+    images: Sequence[Path] | None,
+    backend: str,
+    precisions: str,
+    peer_names: str,
+    batch: int,
+    rounds: int,
+    model: str | None,
+    device: int,
+    trust_remote_code: bool,
+) -> Results:
+    names = [] if peer_names in ("auto", "none") else peer_names.split(",")
+    if unknown := [name for name in names if name not in PEERS]:
+        raise VisionBridgeError(f"Unknown peer {unknown[0]!r}. Choose from: auto, none, {', '.join(PEERS)}.")
+    encoders = [Encoder.load(bundle, backend, name, device, cache_bytes=0) for name in precisions.split(",")]
+    first, results = encoders[0], Results()
+    results.notes.append(first.tower.description + ". The cache is off. Each figure is a median.")
+    files = [_checked(path) for path in find_images(images)] if images else drawn_jpegs(640, 480, batch)
+    if peer_names == "auto" and missing("export"):
+        results.notes.append(f"No peer was timed, since PyTorch is not installed: {install_line('export')}")
+    elif peer_names == "auto" and first.manifest.source.tower_modules:
+        names = ["transformers", "onnx" if first.tower.gpu is None else "tuned"]
+
+    runs: dict[str, Run] = {_label(encoder): partial(encoder.encode, on_device=True) for encoder in encoders}
+    with tempfile.TemporaryDirectory() as folder:
+        if names:
+            require("Timing peers", "export")
+            from visionbridge.export.models import load_source
+
+            subject = load_source(first.bundle, model, None, trust_remote_code)
+            runs |= _peers(names, subject, first, Path(folder), results.notes)
+        results.sections.append(_bytes_to_rows(runs, files, batch, rounds))
+    times = {entry.name: entry.timing.median for entry in results.sections[0].entries}
+    for encoder in encoders[1:]:
+        if times[_label(first)] < times[_label(encoder)] * _FASTER:
+            results.notes.append(f"{encoder.precision} is no faster than {first.precision} on this machine.")
+    if names:
+        results.sections += [_resizing(first, subject), _startup(first, model, device, rounds)]
+    return results
+
+
+def _checked(path: Path) -> bytes:
+    load_image(path)  # so that an unreadable file is named
+    return path.read_bytes()
+
+
+def _label(encoder: Encoder) -> str:
+    return f"visionbridge, {encoder.backend} {encoder.precision}"
+
+
+def _peers(names: Sequence[str], subject: Any, ours: Encoder, folder: Path, notes: list[str]) -> dict[str, Run]:
+    import torch
+
+    from visionbridge.bench import peers
+
+    device = "cpu" if ours.tower.gpu is None else f"cuda:{ours.tower.gpu.index}"
+    makers: dict[str, Callable[[], Run]] = {
+        "transformers": partial(peers.documented, subject, device, torch.float32 if device == "cpu" else torch.float16),
+        "transformers-bf16": partial(peers.documented, subject, device, torch.bfloat16),
+        "onnx": partial(peers.exported, subject, folder),
+        "tuned": partial(peers.Tuned, subject, device),
+    }
+    runs = {}
+    for name in names:
+        with task(f"Setting up {PEERS[name]}"):
+            try:
+                runs[PEERS[name]] = makers[name]()
+            except Exception as error:  # another project's failure is a finding, and the rest can still be timed
+                notes.append(f"{PEERS[name]} could not be set up: {summary(error)}")
+    return runs
+
+
+def _bytes_to_rows(runs: Mapping[str, Run], files: Sequence[bytes], batch: int, rounds: int) -> Section:
+    calls = [files[start : start + batch] for start in range(0, len(files), batch)]
+    remarks, ours = {}, None
+    with task("Warming up", len(runs)) as advance:
+        for name, run in runs.items():
+            rows = _to_numpy(result := run(calls[0]))
+            if "cpu" not in str(getattr(result, "device", name)):
+                for call in calls * 3:  # each shape is compiled and captured before it is timed
+                    run(call)
+            if ours is None:
+                ours = rows
+            elif rows.shape == ours.shape:
+                remarks[name] = f"mean cosine to the first: {token_errors(rows, ours)[0].mean():.6f}"
+            else:
+                remarks[name] = f"gives {len(rows)} rows, not {len(ours)}"
+            advance(1)
+    timings = race("bytes to rows", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1)
+    title = f"From bytes to rows: {len(files)} images, {batch} a call"
+    return Section(title, [Entry(name, timing, remarks.get(name, "")) for name, timing in timings.items()])
+
+
+def _each(run: Run, calls: Sequence[Sequence[bytes]]) -> None:
+    for call in calls:
+        run(call)
+
+
+def _to_numpy(result: Any) -> np.ndarray:
+    if not isinstance(result, list):
+        return result.float().cpu().numpy()
+    rows = [image.embeddings for image in result]
+    return np.concatenate([part if isinstance(part, np.ndarray) else part.get() for part in rows])
+
+
+def _resizing(encoder: Encoder, subject: Any) -> Section:
+    from visionbridge.bench.peers import default_processor
+
+    assert encoder.manifest.geometry is not None
+    photo, processor = load_image(drawn_jpegs(*_PHOTO, 1)[0]), default_processor(subject)
+    ours = partial(make_tiles, photo, plan_image(encoder.manifest.geometry, *_PHOTO))
+    gate = compare_pixels([(ours(), subject.reference.levels(subject.reference.pixel_values(photo)))])
+    remark = (
+        f"inside the pixel gate: off by {gate.metrics['max_levels']:g} at most" if gate.passed else gate.failures[0]
+    )
+    timings = race(
+        "resizing", {"visionbridge": ours, "transformers": partial(processor, [photo], return_tensors="pt")}, 15
+    )
+    entries = [Entry(name, timing, remark * (name == "visionbridge")) for name, timing in timings.items()]
+    return Section("Resizing and tiling a 12-megapixel photo on the CPU", entries)
+
+
+def _startup(encoder: Encoder, model: str | None, device: int, rounds: int) -> Section:
+    from visionbridge.checkpoints.locating import Checkpoint
+
+    source = Checkpoint.of(encoder.bundle, model, "--model")
+    placement = ("float32", "cpu") if encoder.tower.gpu is None else ("float16", f"cuda:{device}")
+    programs = {
+        "visionbridge": (startup.OURS, str(encoder.bundle.folder), encoder.backend, encoder.precision, str(device)),
+        "transformers": (startup.TRANSFORMERS, source.location, source.revision or "", *placement),
+    }
+    peaks = {name: startup.start(*program) for name, program in programs.items()}  # this also warms the disk cache
+    timings = race("start-up", {name: partial(startup.start, *program) for name, program in programs.items()}, rounds)
+    entries = [Entry(name, timing, f"peak memory {peaks[name] / 1e6:.0f} MB") for name, timing in timings.items()]
+    return Section("From process start to ready", entries)
