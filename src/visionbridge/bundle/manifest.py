@@ -100,12 +100,21 @@ class GateResult(Record, frozen=True):
         return not self.failures
 
 
+class Quantization(Record, frozen=True):
+    linear_share: float
+    """The share of the linear layers' arithmetic that is in 8 bits."""
+    layers: int
+    float_layers: int
+    rotations: int
+
+
 class Variant(Record, frozen=True):
     graph: FileName
     """Standard operators only."""
     runtime_graph: FileName
     """For ONNX Runtime, with its fused operators, over the same weights."""
     weights: FileName
+    quantization: Quantization | None = None
 
 
 class Tap(Record, frozen=True):

@@ -35,7 +35,12 @@ def print_bundle(bundle: "Bundle") -> None:
     for label, tensors in ("Input", manifest.inputs), ("Output", [manifest.output]):
         rows += [(label, f"{tensor.name}: {tensor.dtype} [{', '.join(map(str, tensor.shape))}]") for tensor in tensors]
     for precision, variant in manifest.variants.items():
-        rows.append(("Variant", f"{precision}, {manifest.files[variant.weights].size / 1e6:.0f} MB"))
+        text = f"{precision}, {manifest.files[variant.weights].size / 1e6:.0f} MB"
+        if done := variant.quantization:
+            text += (
+                f"; {done.linear_share:.1%} of the linear layers' work in 8 bits, {done.float_layers} layers in float"
+            )
+        rows.append(("Variant", text))
     rows += [("Engine", describe_engine(engine)) for engine in manifest.engines] or [("Engine", "none")]
     print_table(rows)
     print()

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from PIL import Image
 
+from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.gates import compare_pixels
 from visionbridge.bundle.manifest import GateResult
 from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.export.precision.calibration import sample_tiles
 from visionbridge.export.subject import ImageSubject, ProjectorSubject, Subject
 from visionbridge.runtime.drawings import extreme_tiles, scene
 from visionbridge.runtime.geometry import plan_image
@@ -21,7 +23,7 @@ _SIZES = (640, 480), (2311, 1733), (333, 1001), (701, 29), (17, 23)
 _PROBE_TILES = 3
 # Batch and tokens. None is the traced shape.
 _PROJECTOR_SHAPES = (3, 1), (3, 7), (3, 197)
-TRACED_BATCH, TRACED_TOKENS = 2, 11
+TRACED_SIZES = {"batch": 2, "tokens": 11}
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,19 @@ class Evidence:
     gates: list[GateResult]
     tile: torch.Tensor | None = None
     """One tile, as the processor gives it."""
+    fitting: np.ndarray | None = None
+    """Tiles to calibrate on."""
+    held_out: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    """Tiles of other calibration images, with PyTorch's rows."""
 
 
-def gather_evidence(subject: Subject) -> Evidence:
-    return _from_images(subject) if isinstance(subject, ImageSubject) else _from_features(subject)
+def gather_evidence(subject: Subject, calibration: PathLike | None) -> Evidence:
+    return _from_images(subject, calibration) if isinstance(subject, ImageSubject) else _from_features(subject)
 
 
-def _from_images(subject: ImageSubject) -> Evidence:
+def _from_images(subject: ImageSubject, folder: PathLike | None) -> Evidence:
     reference, geometry = subject.reference, subject.geometry
+    calibration = None if folder is None else sample_tiles(folder, geometry)
     images = [scene(*size, seed) for seed, size in enumerate(_SIZES)]
     sampled = []
 
@@ -56,7 +63,11 @@ def _from_images(subject: ImageSubject) -> Evidence:
     values = torch.stack(sampled[:_PROBE_TILES])
     with _running(values):
         rows = reference.rows(values)
-    return Evidence([(reference.levels(values), rows)], extreme_tiles(*geometry.tile), images, [gate], values[:1])
+    evidence = Evidence([(reference.levels(values), rows)], extreme_tiles(*geometry.tile), images, [gate], values[:1])
+    if calibration is None:
+        return evidence
+    held_out = calibration.held_out, reference.rows(reference.normalized(calibration.held_out))
+    return replace(evidence, fitting=calibration.fitting, held_out=[held_out])
 
 
 @torch.no_grad()

@@ -1,35 +1,30 @@
-"""The steps of every export: run PyTorch, trace, derive each variant, gate it, and only then put the bundle in place."""
+"""The steps of every export: run PyTorch, trace, derive and gate each variant, and then put the bundle in place."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from visionbridge import __version__
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.limits import enforce
-from visionbridge.bundle.manifest import GateResult, Manifest, Precision, Tensor, Variant, parse_precision
+from visionbridge.bundle.manifest import Manifest, Precision, Tap, Tensor, Variant, parse_precision
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
-from visionbridge.export.evidence import TRACED_BATCH, TRACED_TOKENS, Evidence, gather_evidence
+from visionbridge.export.evidence import TRACED_SIZES, gather_evidence
 from visionbridge.export.graphs.files import save_variant
 from visionbridge.export.language import compare_prompts, write_language
-from visionbridge.export.precision.half import to_half
-from visionbridge.export.precision.ranges import survey
-from visionbridge.export.precision.simulation import simulated_backend
+from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.subject import ImageSubject, Subject
 from visionbridge.export.taps import faithful_taps, find_taps
 from visionbridge.export.tracing import output_spec, trace
+from visionbridge.export.variants import derive_variants, gate_variant
 from visionbridge.progress import log, task
-from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend, open_session
 from visionbridge.runtime.building import build_engine
 from visionbridge.runtime.prompts import Prompter
 
 _PROBES = "probes.safetensors"
-_HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 def export(
@@ -43,63 +38,50 @@ def export(
     """`load` is called once `out` is known to be writable, since it may take minutes."""
     names = precision.split(",") if isinstance(precision, str) else precision
     precisions = list(dict.fromkeys(map(parse_precision, names)))
-    with staging(out, force) as folder:
-        bundle = seal(folder, _write(load(), folder, precisions))
-    if engine:
-        for wanted in precisions:
-            try:
-                build_engine(out, wanted)
-            except UnavailableError as error:
-                log.warning("No %s engine was built. %s", wanted, error)
-    return Bundle.open(out)
+    if calibration is None and (lossy := [name for name in precisions if name in FORMATS]):
+        raise VisionBridgeError(f"{lossy[0]} needs a tower for images, and --calibration, a folder of typical ones.")
+    target = Path(out).resolve()  # now, since replacing a bundle may remove the working directory
+    with staging(target, force) as folder:
+        seal(folder, _write(load(), folder, precisions, calibration))
+    for wanted in precisions if engine else []:
+        try:
+            build_engine(target, wanted)
+        except UnavailableError as error:
+            log.warning("No %s engine was built. %s", wanted, error)
+        except VisionBridgeError as error:
+            raise type(error)(f"The bundle {target} was written, but without a {wanted} engine. {error}") from error
+    return Bundle.open(target)
 
 
-def _write(subject: Subject, folder: Path, precisions: list[Precision]) -> Manifest:
+def _write(subject: Subject, folder: Path, precisions: list[Precision], calibration: PathLike | None) -> Manifest:
     with task("Running PyTorch"):
-        evidence = gather_evidence(subject)
+        evidence = gather_evidence(subject, calibration)
     results = list(evidence.gates)
     enforce(results, "The preprocessing")
-
-    if isinstance(subject, ImageSubject):
-        geometry = subject.geometry
-        spec = Tensor("pixels", "uint8", ("batch", geometry.tile[1], geometry.tile[0], 3))
-    else:
-        geometry = None
-        spec = Tensor("features", "float32", ("batch", "tokens", subject.width))
     with task("Tracing"):
-        module = subject.module
-        model = trace(module, spec, {"batch": TRACED_BATCH, "tokens": TRACED_TOKENS})
-        output = output_spec(model)
-        taps = find_taps(model, module, subject.reference.model) if isinstance(subject, ImageSubject) else []
-        passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
-        variants: dict[Precision, Variant] = {"fp32": save_variant(model, folder, "fp32")}
-        del model
+        fp32, output, taps = _trace(subject, folder)
 
-    language = subject.language
+    language, geometry = subject.language, subject.geometry
     text = None if language is None else write_language(language, folder)
     if language is not None and language.processor is not None:
         assert text is not None and geometry is not None
         prompter = Prompter(text, folder / text.tokenizer)
         results.append(compare_prompts(language, prompter, geometry, int(output.shape[1]), evidence.images))
-        enforce(results, "The prompt, whose number of placeholders the processor's settings decide,")
+        enforce(results, f"A prompt with the tower's {output.shape[1]} rows for each tile")
     Probes([Probe.sample(*case) for case in evidence.cases], language and language.embedding).save(folder / _PROBES)
 
-    results.append(_gate(folder, variants["fp32"], "fp32", evidence))
-    if isinstance(subject, ImageSubject):
-        assert evidence.tile is not None
-        taps = faithful_taps(taps, subject.reference, folder / variants["fp32"].graph, evidence.tile)
-    if lower := [precision for precision in precisions if precision != "fp32"]:
-        graph = folder / variants["fp32"].graph
-        batches = [evidence.extremes, *(inputs for inputs, _ in evidence.cases)]
-        peaks = survey(graph, [item[None] for batch in batches for item in batch])
-        for precision in lower:
-            variants[precision] = save_variant(to_half(ir.load(graph), _HALVES[precision], peaks), folder, precision)
-            results.append(_gate(folder, variants[precision], precision, evidence))
+    variants: dict[Precision, Variant] = {"fp32": fp32}
+    results += gate_variant(folder, fp32, "fp32", evidence)
+    if isinstance(subject, ImageSubject) and evidence.tile is not None:
+        taps = faithful_taps(taps, subject.reference, folder / fp32.graph, evidence.tile)
+    for precision, variant in derive_variants(folder / fp32.graph, precisions, evidence, taps):
+        variants[precision] = variant
+        results += gate_variant(folder, variant, precision, evidence)
     return Manifest(
         producer=f"visionbridge {__version__}",
         source=subject.source,
         hidden_size=int(output.shape[2]),
-        inputs=(spec,),
+        inputs=(subject.input,),
         output=output,
         geometry=geometry,
         text=text,
@@ -110,20 +92,10 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision]) -> Manif
     )
 
 
-def _gate(folder: Path, variant: Variant, precision: Precision, evidence: Evidence) -> GateResult:
-    """Each case whole, and its last item alone. Neither is the traced batch size."""
-    simulated = precision != "fp32"
-    with task(f"Checking {precision}"):
-        if simulated:
-            backend = simulated_backend(folder / variant.graph, precision)
-        else:
-            backend = OnnxRuntimeBackend(open_session(folder / variant.runtime_graph), precision)
-        pairs = (
-            pair
-            for inputs, rows in evidence.cases
-            for part in (slice(None), slice(-1, None))
-            for pair in zip(backend.run_whole(inputs[part]), rows[part], strict=True)
-        )
-        result = compare_rows(pairs, precision, simulated)
-    enforce([result], "The exported tower")
-    return result
+def _trace(subject: Subject, folder: Path) -> tuple[Variant, Tensor, list[Tap]]:
+    module = subject.module
+    model = trace(module, subject.input, TRACED_SIZES)
+    output = output_spec(model)
+    taps = find_taps(model, module, subject.reference.model) if isinstance(subject, ImageSubject) else []
+    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
+    return save_variant(model, folder, "fp32"), output, taps

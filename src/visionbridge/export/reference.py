@@ -32,6 +32,11 @@ class Reference:
         levels = (pixel_values.permute(0, 2, 3, 1).numpy() - normalization.shift) / normalization.scale
         return np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)
 
+    def normalized(self, levels: np.ndarray) -> Tensor:
+        """The inverse of `levels`."""
+        normalization = Normalization.of(self.image_processor)
+        return torch.from_numpy(levels * normalization.scale + normalization.shift).permute(0, 3, 1, 2).contiguous()
+
     @torch.no_grad()
     def rows(self, pixel_values: Tensor) -> np.ndarray:
         """`[tiles, tokens, hidden]`. One tile at a time, which bounds memory."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from visionbridge.bundle import manifest
 from visionbridge.bundle.manifest import Geometry, Layout, Source
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.export.processors import Normalization
@@ -52,6 +53,10 @@ class ImageSubject:
     language: Language | None
 
     @property
+    def input(self) -> manifest.Tensor:
+        return manifest.Tensor("pixels", "uint8", ("batch", self.geometry.tile[1], self.geometry.tile[0], 3))
+
+    @property
     def module(self) -> nn.Module:
         return PixelTower(self.body, Normalization.of(self.reference.image_processor)).eval()
 
@@ -63,6 +68,11 @@ class ProjectorSubject:
     """`[batch, tokens, width]` to `[batch, tokens or queries, hidden]`."""
     width: int
     language: Language | None
+    geometry: None = None
+
+    @property
+    def input(self) -> manifest.Tensor:
+        return manifest.Tensor("features", "float32", ("batch", "tokens", self.width))
 
 
 Subject = ImageSubject | ProjectorSubject

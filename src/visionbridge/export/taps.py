@@ -15,7 +15,7 @@ from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.manifest import GateResult, Precision, Tap
 from visionbridge.export.graphs.editing import FLOAT, Editor
 from visionbridge.export.graphs.files import open_derived
-from visionbridge.export.precision.simulation import simulate
+from visionbridge.export.graphs.widening import widen
 from visionbridge.export.reference import Reference
 
 _LISTS = nn.ModuleList, nn.Sequential
@@ -63,7 +63,7 @@ def compare_taps(
     editor = Editor(model, "tap")
     values = ir.convenience.create_value_mapping(model.graph)
     model.graph.outputs[:] = [editor.cast(values[tap.value], FLOAT) for tap in taps]
-    session = open_derived(simulate(editor.finish()), graph.parent)
+    session = open_derived(widen(editor.finish(), keep_rounding=True), graph.parent)
     found = session.run(None, {session.get_inputs()[0].name: reference.levels(tile)})
     results = []
     for tap, ours in zip(taps, found, strict=True):

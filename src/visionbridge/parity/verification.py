@@ -117,11 +117,10 @@ def _open(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:
     if precision == "auto" or not on_cpu or parse_precision(precision) in PRECISIONS_BY_BACKEND["cpu"]:
         return open_backend(bundle, backend, precision, device)
     wanted = parse_precision(precision)
-    graph = bundle.path(bundle.variant(wanted).graph)
     require(f"Simulating {wanted} on the CPU", "export")
-    from visionbridge.export.precision.simulation import simulated_backend
+    from visionbridge.export.graphs.files import simulated_backend
 
-    return simulated_backend(graph, wanted)
+    return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
 
 
 def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, required: bool, notes: list[str]) -> Any:

@@ -54,13 +54,16 @@ class Editor:
         output.shape = value.shape
         return output
 
-    def redirect(self, old: ir.Value, new: ir.Value, uses: Sequence[tuple[ir.Node, int]]) -> None:
+    def redirect(
+        self, old: ir.Value, new: ir.Value, uses: Sequence[tuple[ir.Node, int]], take_name: bool = False
+    ) -> None:
         """Make `uses` read `new`. If `old` is an output of the graph, `new` takes its place and its name."""
         for node, index in uses:
             node.replace_input_with(index, new)
         new.shape = old.shape
         if old.is_graph_output():
             self.graph.outputs[list(self.graph.outputs).index(old)] = new
+        if take_name or new.is_graph_output():
             old.name, new.name = new.name, old.name
 
     def finish(self) -> ir.Model:

@@ -1,4 +1,4 @@
-"""A variant's files: writing them, and running a graph that was derived from them."""
+"""A variant's files: writing them, and running them and graphs derived from them on the CPU."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from visionbridge.bundle.manifest import Precision, Variant
 from visionbridge.export.graphs.fused_attention import fuse_attention
-from visionbridge.runtime.backends.onnx_runtime import open_session
+from visionbridge.export.graphs.integer_products import use_integer_products
+from visionbridge.export.graphs.widening import widen
+from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend, open_session
 
 # Shapes and scalars stay in the graph, where parsers look for them.
 _INLINE_BYTES = 256
@@ -15,12 +17,30 @@ _INLINE_BYTES = 256
 
 def save_variant(model: ir.Model, folder: Path, precision: Precision) -> Variant:
     variant = Variant(f"{precision}.onnx", f"{precision}.runtime.onnx", f"{precision}.weights")
+    (folder / variant.weights).unlink(missing_ok=True)  # not overwritten, since an earlier trial may have it mapped
     ir.save(model, folder / variant.graph, external_data=variant.weights, size_threshold_bytes=_INLINE_BYTES)
     (folder / variant.weights).touch()  # a tiny model may have put nothing in it
-    ir.save(fuse_attention(ir.load(folder / variant.graph)), folder / variant.runtime_graph)
+    derived = ir.load(folder / variant.graph)
+    if precision == "int8":
+        use_integer_products(widen(derived, keep_rounding=False))
+    ir.save(fuse_attention(derived), folder / variant.runtime_graph)
     return variant
 
 
 def open_derived(model: ir.Model, folder: Path) -> Any:
     """An ONNX Runtime session of a graph whose weights are still in `folder`. Nothing is written."""
     return open_session(ir.to_proto(fuse_attention(model)).SerializeToString(), folder)
+
+
+def cpu_backend(folder: Path, variant: Variant, precision: Precision) -> OnnxRuntimeBackend:
+    """The variant's runtime graph, as the cpu backend runs it."""
+    return OnnxRuntimeBackend(open_session(folder / variant.runtime_graph), precision)
+
+
+def simulated_backend(folder: Path, variant: Variant, precision: Precision) -> OnnxRuntimeBackend:
+    """The variant's standard graph, with the rounding and overflow that ONNX Runtime would hide by widening it."""
+    model = widen(ir.load(folder / variant.graph), keep_rounding=True)
+    backend = OnnxRuntimeBackend(open_derived(model, folder), precision)
+    backend.description += f", simulating {precision}"
+    backend.simulated = True
+    return backend

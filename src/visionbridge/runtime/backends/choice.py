@@ -57,11 +57,10 @@ def _open(bundle: Bundle, name: str, precision: Precision | None, device: int, g
         raise UnavailableError(
             f"The {name} backend cannot compute in {precision}. Use precision fp32, or the {able} backend on a GPU."
         )
-    if gpu is None:
-        return OnnxRuntimeBackend.open(bundle, precision)
-    if name == "cuda":
+    if gpu is None or name == "cuda":
         backend = OnnxRuntimeBackend.open(bundle, precision, gpu)
-        prove(bundle, backend)
+        if gpu is not None or precision != "fp32":  # integer kernels differ from one processor to the next
+            prove(bundle, backend)
         return backend
 
     engine = choose_engine(bundle, precision, find_library(), gpu)

@@ -32,6 +32,8 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
     # Left alone, it counts the machine's cores rather than this process's, and spins while images are decoded.
     options.intra_op_num_threads = cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # On x86 without VNNI the usual INT8 kernel saturates. This picks an exact one there, and changes nothing elsewhere.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     providers: list[Any] = ["CPUExecutionProvider"]
     if gpu is not None:
         if _CUDA not in onnxruntime.get_available_providers():

@@ -1,0 +1,51 @@
+"""Finds a graph's linear layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from visionbridge.export.graphs.editing import constant_of, readers
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`MatMul` by a constant `[inputs, outputs]`, and the `Add` of its bias if it has one."""
+
+    matmul: ir.Node
+
+    @classmethod
+    def at(cls, node: ir.Node | None) -> "Linear | None":
+        if node is None or node.op_type != "MatMul" or (weight := node.inputs[1]) is None:
+            return None
+        return cls(node) if weight.const_value is not None and len(weight.const_value.shape) == 2 else None
+
+    @property
+    def input(self) -> ir.Value:
+        assert self.matmul.inputs[0] is not None
+        return self.matmul.inputs[0]
+
+    @property
+    def weight(self) -> np.ndarray:
+        weight = constant_of(self.matmul.inputs[1])
+        assert weight is not None
+        return weight
+
+    @property
+    def bias(self) -> tuple[ir.Node, int] | None:
+        """The `Add`, and which of its inputs is the bias."""
+        uses = readers(self.matmul.outputs[0])
+        if len(uses) != 1 or uses[0][0].op_type != "Add":
+            return None
+        node, index = uses[0]
+        bias = constant_of(node.inputs[1 - index])
+        return (node, 1 - index) if bias is not None and bias.shape == self.weight.shape[1:] else None
+
+
+def find_groups(model: ir.Model) -> dict[str, list[Linear]]:
+    """Linear layers by the name of their input. Those that share one, as Q, K and V do, are quantized together."""
+    groups: dict[str, list[Linear]] = {}
+    for linear in filter(None, map(Linear.at, model.graph)):
+        if linear.input.const_value is None:
+            groups.setdefault(str(linear.input.name), []).append(linear)
+    return groups

@@ -1,0 +1,94 @@
+"""For one group of linear layers: the exact change of basis, and the step, that lose least to 8 bits."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from visionbridge.export.precision.calibration import Activations
+
+BLOCK = 64
+HADAMARD = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
+"""`[BLOCK, BLOCK]`, its own inverse, and exact in FP16."""
+# How much of the channels' unevenness moves from the activations into the weights.
+_STRENGTHS = 0.35, 0.5, 0.65, 0.8
+# A rotation is one more pass over the activations, so it must cut the squared error this many times.
+_ROTATION_GAIN = 3.0
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: ir.DataType
+    largest: float
+    headroom: float
+    """Over the largest value that calibration saw. It costs a floating-point format nothing."""
+
+    def round(self, values: np.ndarray) -> np.ndarray:
+        clipped = np.clip(values, -self.largest, self.largest)
+        return (np.rint(clipped) if self.dtype.is_integer() else clipped).astype(self.dtype.numpy())
+
+    def steps(self, peaks: np.ndarray) -> np.ndarray:
+        """Steps that are exact in FP16, are never zero, and clip nothing up to `peaks`."""
+        return np.nextafter((peaks / self.largest).astype(np.float16), np.float16(np.inf)).astype(np.float32)
+
+    def noise(self, values: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """The expected squared rounding error of each value."""
+        spacing = step if self.dtype.is_integer() else np.maximum(np.abs(values) / 11, step / 512)
+        return np.broadcast_to(np.square(spacing) / 12, values.shape)
+
+
+FORMATS = {"int8": Format(ir.DataType.INT8, 127, 1.0), "fp8": Format(ir.DataType.FLOAT8E4M3FN, 448, 2.0)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The layers read `rotate((x - shift) / scale)`, rounded to multiples of `step`."""
+
+    shift: np.ndarray
+    scale: np.ndarray
+    rotated: bool
+    step: float = 0.0
+
+    def inputs(self, values: np.ndarray) -> np.ndarray:
+        return self._rotate((values - self.shift) / self.scale)
+
+    def weights(self, weight: np.ndarray) -> np.ndarray:
+        """`[inputs, outputs]`, so that the product is unchanged but for `shift @ weight`."""
+        return self._rotate(weight.T * self.scale).T
+
+    def _rotate(self, values: np.ndarray) -> np.ndarray:
+        return (values.reshape(-1, BLOCK) @ HADAMARD).reshape(values.shape) if self.rotated else values
+
+
+def choose_recipe(seen: Activations, weight: np.ndarray, format: Format) -> Recipe:
+    """`weight` is the group's weights side by side, `[inputs, outputs]`."""
+    typical, extreme = seen.typical, seen.extreme
+    mean, importance = typical.mean(0), _floored(np.sqrt(np.square(weight).mean(1)))
+
+    def assess(shift: np.ndarray, spread: np.ndarray, strength: float, rotated: bool) -> tuple[float, Recipe]:
+        scale = _floored(spread) ** strength / importance ** (1 - strength)
+        recipe = Recipe(shift, (scale / np.median(scale)).astype(np.float32), rotated)
+        inputs, weights = recipe.inputs(typical), recipe.weights(weight)
+        limits = extreme if rotated else np.stack([seen.low, seen.high])
+        step = format.steps(max(np.abs(inputs).max(), np.abs(recipe.inputs(limits)).max()) * format.headroom)
+        error = format.noise(inputs, step).mean(0) @ np.square(weights).sum(1)
+        error += np.square(inputs).mean(0) @ format.noise(weights, format.steps(np.abs(weights).max(0))).sum(1)
+        return float(error), Recipe(shift, recipe.scale, rotated, float(step))
+
+    middle = (seen.low + seen.high) / 2
+    candidates = [
+        assess(shift, np.maximum(seen.high - shift, shift - seen.low), strength, False)
+        for shift in (mean, middle)
+        for strength in _STRENGTHS
+    ]
+    if len(weight) % BLOCK == 0 and format.dtype.is_integer():
+        spread = np.sqrt(np.square(np.concatenate([typical, extreme]) - mean).mean(0))
+        rotations = [assess(mean, spread, strength, True) for strength in _STRENGTHS]
+        candidates += [(error * _ROTATION_GAIN, recipe) for error, recipe in rotations]
+    return min(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    """A channel that was silent in calibration may not be on the next image, so it is not magnified without bound."""
+    return np.maximum(sizes, max(float(np.median(sizes)) / 4, float(sizes.max()) / 1e3, 1e-12))

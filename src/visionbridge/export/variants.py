@@ -1,0 +1,60 @@
+"""Derives each precision from the FP32 graph, and gates it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import onnx_ir as ir
+
+from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.limits import enforce
+from visionbridge.bundle.manifest import GateResult, Precision, Tap, Variant
+from visionbridge.export.evidence import Evidence
+from visionbridge.export.graphs.files import cpu_backend, save_variant, simulated_backend
+from visionbridge.export.precision.half import HALVES, to_half
+from visionbridge.export.precision.lossy import Quantizer
+from visionbridge.export.precision.ranges import survey
+from visionbridge.export.precision.recipes import FORMATS
+from visionbridge.progress import task
+from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
+
+
+def derive_variants(
+    graph: Path, precisions: Sequence[Precision], evidence: Evidence, taps: Sequence[Tap]
+) -> Iterator[tuple[Precision, Variant]]:
+    folder = graph.parent
+    batches = [evidence.extremes, *(inputs for inputs, _ in evidence.cases + evidence.held_out)]
+    surveyed = [item[None] for batch in batches for item in batch]
+    if halves := [precision for precision in precisions if precision in HALVES]:
+        peaks = survey(graph, surveyed) if "fp16" in halves else {}
+        for precision in halves:
+            yield precision, save_variant(to_half(ir.load(graph), HALVES[precision], peaks), folder, precision)
+    if lossy := [precision for precision in precisions if precision in FORMATS]:
+        assert evidence.fitting is not None
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            trials, untouched = evidence.held_out + evidence.cases, {tap.value for tap in taps}
+            quantizer = Quantizer(graph, Path(scratch), evidence.fitting, trials, surveyed, untouched)
+            for precision in lossy:
+                model, quantization = quantizer.convert(precision)
+                yield (
+                    precision,
+                    msgspec.structs.replace(save_variant(model, folder, precision), quantization=quantization),
+                )
+
+
+def gate_variant(folder: Path, variant: Variant, precision: Precision, evidence: Evidence) -> list[GateResult]:
+    """The graph that the CPU runs, if it runs this precision; and the one that a GPU runs, simulated. Raises if bad."""
+    openers = [cpu_backend] * (precision in PRECISIONS_BY_BACKEND["cpu"]) + [simulated_backend] * (precision != "fp32")
+    # Each case whole, and its last item alone: neither is the traced batch size.
+    batches = [(inputs[part], rows[part]) for inputs, rows in evidence.cases for part in (slice(None), slice(-1, None))]
+    if precision in FORMATS:
+        batches += [(inputs[[i]], rows[[i]]) for inputs, rows in evidence.held_out for i in range(len(inputs))]
+    results = []
+    with task(f"Checking {precision}"):
+        for open_backend in openers:
+            backend = open_backend(folder, variant, precision)
+            pairs = (pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True))
+            results.append(compare_rows(pairs, precision, backend.simulated))
+    enforce(results, "The exported tower")
+    return results
