@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from visionbridge.export.processors import has_lanczos
+
 _GRID_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 _SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID_TOKENS]
 _TEMPLATE = (
@@ -71,8 +73,7 @@ def idefics3(
     config = getattr(transformers, f"{family}Config")(
         vision_config=encoder, scale_factor=shuffle, **_language(words, hidden)
     )
-    # Pillow's, since torchvision has had Lanczos only since 0.27.
-    images = getattr(transformers, f"{family}ImageProcessorPil")(
+    images = getattr(transformers, f"{family}ImageProcessor{'' if has_lanczos() else 'Pil'}")(
         size={"longest_edge": longest_edge}, max_image_size={"longest_edge": side}
     )
     videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}

@@ -39,13 +39,14 @@ class Normalization:
 def load_processor(checkpoint: Checkpoint) -> Any:
     processor = checkpoint.load(AutoProcessor, "the processor")
     images = getattr(processor, "image_processor", None)
-    if getattr(images, "resample", None) == Image.Resampling.LANCZOS and not _has_lanczos():
+    if getattr(images, "resample", None) == Image.Resampling.LANCZOS and not has_lanczos():
         # The torchvision backend would resize bicubically instead, which is not what the model was trained on.
         processor.image_processor = checkpoint.load(AutoImageProcessor, "the image processor", backend="pil")
     return processor
 
 
-def _has_lanczos() -> bool:
+def has_lanczos() -> bool:
+    """Whether torchvision, and so transformers' default image processors, can resize with Lanczos."""
     return tuple(map(int, torchvision.__version__.split(".")[:2])) >= (0, 27)
 
 

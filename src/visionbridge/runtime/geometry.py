@@ -8,6 +8,7 @@ from visionbridge.bundle.manifest import Filter, FixedSize, Geometry, Size, Tile
 from visionbridge.errors import VisionBridgeError
 
 _MAX_PADDED_PIXELS = 250_000_000
+_LONGEST_WHOLE_SPAN = 8192
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,12 @@ class Span:
     length: int
     start: int
     kept: int
+
+    @property
+    def computed(self) -> "Span":
+        """What to resample before cutting `self` out. The precision of fixed-point weights depends on the largest of
+        them all, so only the whole is exact; but the whole of a very thin image, enlarged, would not fit in memory."""
+        return Span(self.length, 0, self.length) if self.length <= _LONGEST_WHOLE_SPAN else self
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,6 @@ def _fixed(rule: FixedSize, width: int, height: int) -> Plan:
         size = (rule.resize, longer) if width <= height else (longer, rule.resize)
     else:
         size = rule.resize
-    # Only the centre is resampled: all of a thin image, enlarged, would not fit in memory.
     x, y = (Span(full, max(full - tile, 0) // 2, min(full, tile)) for full, tile in zip(size, rule.tile, strict=True))
     steps.append(Resize(x, y, rule.filter))
     if (x.kept, y.kept) != rule.tile:

@@ -57,6 +57,9 @@ def _threads(process: int) -> ResizerThreadPool:
 
 class _HostTools:
     def resample(self, image: Image.Image, span: Span, axis: int, filter: Filter) -> Image.Image:
+        if (whole := span.computed) != span:
+            image, end = self.resample(image, whole, axis, filter), span.start + span.kept
+            return image.crop((span.start, 0, end, image.height) if axis == 0 else (0, span.start, image.width, end))
         # One axis a call: given both, the resizer goes vertically first, which moves pixels by up to 51 levels.
         length = image.size[axis]
         if length == span.length == span.kept:

@@ -22,6 +22,7 @@ _MOST_IMAGES, _MOST_OPENED = 32, 256
 _TILES_PER_IMAGE = 2
 _SET_ASIDE = 4  # one image in this many
 _BLANK_LEVELS = 2.0
+_WIDEST_MOMENTS = 5120
 _TYPICAL_TOKENS, _EXTREME_TOKENS = 1024, 512
 
 
@@ -67,6 +68,9 @@ class Activations:
         self._extreme: list[np.ndarray] = []
         self.low: np.ndarray = np.array(np.inf, np.float32)
         self.high: np.ndarray = np.array(-np.inf, np.float32)
+        self._sum: np.ndarray = np.zeros((), np.float32)
+        self._products: np.ndarray | None = None
+        self._origin: np.ndarray | None = None
         self.tokens = 0
         """For each tile."""
 
@@ -78,6 +82,21 @@ class Activations:
         # A few tokens of a tower are many times larger than the rest, and a random sample would miss them.
         sizes = np.square(tokens - tokens.mean(0)).sum(1)
         self._extreme.append(tokens[np.argsort(-sizes)[: -(-_EXTREME_TOKENS // self._tiles)]])
+        if tokens.shape[1] <= _WIDEST_MOMENTS:
+            # Summed about a point near the mean, or float32 would lose a small spread beside a large offset.
+            self._origin = tokens.mean(0) if self._origin is None else self._origin
+            centred = tokens - self._origin
+            self._sum = self._sum + centred.sum(0)
+            self._products = centred.T @ centred + (0 if self._products is None else self._products)
+
+    def moments(self, about: np.ndarray) -> np.ndarray | None:
+        """The mean outer product of `x - about`. None if the input is too wide to keep it, or too few were seen."""
+        count = self.tokens * self._tiles
+        if self._products is None or count < 2 * len(self._products):
+            return None
+        mean = self._sum / count
+        offset = mean + self._origin - about
+        return self._products / count - np.outer(mean, mean) + np.outer(offset, offset)
 
     @property
     def typical(self) -> np.ndarray:

@@ -14,12 +14,13 @@ from visionbridge.errors import GateError
 from visionbridge.export.graphs.files import cpu_backend, save_variant
 from visionbridge.export.precision.calibration import Activations, observe
 from visionbridge.export.precision.half import to_half
-from visionbridge.export.precision.linears import find_groups
+from visionbridge.export.precision.linears import Linear, find_groups
 from visionbridge.export.precision.quantizing import quantize
 from visionbridge.export.precision.ranges import survey
-from visionbridge.export.precision.recipes import FORMATS, Recipe, choose_recipe
+from visionbridge.export.precision.recipes import FORMATS, Format, choose_recipe
+from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest, has_margin, rank_by_harm
-from visionbridge.export.precision.smoothing import smooth
+from visionbridge.export.precision.smoothing import Rounded, smooth
 from visionbridge.progress import task, track
 
 _RANKING_TILES = 2
@@ -43,47 +44,53 @@ class Quantizer:
 
     def convert(self, precision: Precision) -> tuple[ir.Model, Quantization]:
         format, groups = FORMATS[precision], find_groups(ir.load(self.graph))
-        recipes = {
-            name: choose_recipe(self._seen[name], np.hstack([linear.weight for linear in groups[name]]), format)
-            for name in track(list(groups), "Smoothing")
-        }
-        recipes = self._search(recipes, precision, {str(x.matmul.name): name for name in groups for x in groups[name]})
-        graph, steps = self._smoothed(recipes)
-        model = quantize(to_half(ir.load(graph), ir.DataType.FLOAT16, survey(graph, self.surveyed)), steps, format)
-        work = {name: self._seen[name].tokens * sum(linear.weight.size for linear in groups[name]) for name in groups}
+        seen, every = self._seen, {}
+        for name in track(list(groups), "Smoothing and rounding weights"):
+            every |= _round_group(groups[name], seen[name], format)
+        layers = self._search(every, precision)
+        graph = self._smoothed(layers)
+        model = quantize(to_half(ir.load(graph), ir.DataType.FLOAT16, survey(graph, self.surveyed)), layers, format)
+        work = {str(x.matmul.name): seen[name].tokens * x.weight.size for name in groups for x in groups[name]}
         return model, Quantization(
-            linear_share=round(sum(work[name] for name in recipes) / sum(work.values()), 4),
-            layers=sum(len(groups[name]) for name in recipes),
-            float_layers=sum(len(groups[name]) for name in groups if name not in recipes),
-            rotations=sum(recipe.rotated for recipe in recipes.values()),
+            linear_share=round(sum(work[name] for name in layers) / sum(work.values()), 4),
+            layers=len(layers),
+            float_layers=len(every) - len(layers),
+            rotations=len({id(layer.recipe) for layer in layers.values() if layer.recipe.rotated}),
         )
 
-    def _smoothed(self, recipes: Mapping[str, Recipe]) -> tuple[Path, dict[str, float]]:
-        model = ir.load(self.graph)
-        steps = smooth(model, recipes, self.untouched)
-        return self.scratch / save_variant(model, self.scratch, "fp32").graph, steps
+    def _smoothed(self, layers: Mapping[str, Rounded]) -> Path:
+        model = smooth(ir.load(self.graph), layers, self.untouched)
+        return self.scratch / save_variant(model, self.scratch, "fp32").graph
 
-    def _search(
-        self, recipes: dict[str, Recipe], precision: Precision, group_of: Mapping[str, str]
-    ) -> dict[str, Recipe]:
-        def attempt(kept: Collection[str]) -> tuple[bool, list[np.ndarray]]:
-            with task(f"Trying {precision} with {len(kept)} of {len(recipes)} groups of layers in float"):
-                model = ir.load(self.graph)
-                steps = smooth(model, {name: recipes[name] for name in recipes if name not in kept}, self.untouched)
-                variant = save_variant(quantize(model, steps, FORMATS[precision]), self.scratch, precision)
-                run = cpu_backend(self.scratch, variant, precision).run_whole
+    def _search(self, every: dict[str, Rounded], precision: Precision) -> dict[str, Rounded]:
+        def attempt(layers: Mapping[str, Rounded]) -> tuple[bool, list[np.ndarray]]:
+            with task(f"Trying {precision} with {len(every) - len(layers)} of {len(every)} layers in float"):
+                model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
+                run = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision).run_whole
                 found = [np.concatenate([run(tile[None]) for tile in tiles]) for tiles, _ in self.trials]
             pairs = (zip(ours, rows, strict=True) for ours, (_, rows) in zip(found, self.trials, strict=True))
             return all(has_margin(compare_rows(batch, precision)) for batch in pairs), found
 
-        enough, found = attempt([])
+        enough, found = attempt(every)
         if enough:
-            return recipes
+            return every
         tiles, rows = (np.concatenate(part) for part in zip(*self.trials, strict=True))
         hardest = np.argsort(token_errors(np.concatenate(found), rows)[1].max(1))[-_RANKING_TILES:]
-        ranking = rank_by_harm(*self._smoothed(recipes), FORMATS[precision], tiles[hardest], rows[hardest])
-        order = [group_of[names[0]] for names in ranking]
-        count = fewest(order, lambda count: attempt(order[:count])[0])
-        if count == len(order):
-            raise GateError(f"No layer of this tower can be in {precision} and leave its rows well inside their gate.")
-        return {name: recipe for name, recipe in recipes.items() if name not in order[:count]}
+        ranking = rank_by_harm(self._smoothed(every), every, FORMATS[precision], tiles[hardest])
+
+        def without(worst: int) -> dict[str, Rounded]:
+            return {name: every[name] for group in ranking[worst:] for name in group}
+
+        if layers := without(fewest(len(ranking), lambda count: attempt(without(count))[0])):
+            return layers
+        raise GateError(f"No layer of this tower can be in {precision} and leave its rows well inside their gate.")
+
+
+def _round_group(linears: list[Linear], seen: Activations, format: Format) -> dict[str, Rounded]:
+    weights = [linear.weight for linear in linears]
+    recipe = choose_recipe(seen, joined := np.hstack(weights), format)
+    borders = np.cumsum([weight.shape[1] for weight in weights[:-1]], dtype=int)
+    levels, steps = (
+        np.split(x, borders, -1) for x in round_weights(recipe.weights(joined), recipe.moments(seen), format)
+    )
+    return {str(linear.matmul.name): Rounded(recipe, *own) for linear, *own in zip(linears, levels, steps, strict=True)}

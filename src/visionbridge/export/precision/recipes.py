@@ -15,14 +15,14 @@ HADAMARD = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.fl
 _STRENGTHS = 0.35, 0.5, 0.65, 0.8
 # A rotation is one more pass over the activations, so it must cut the squared error this many times.
 _ROTATION_GAIN = 3.0
+# Over the largest value that calibration saw.
+_FP8_HEADROOM = 2.0
 
 
 @dataclass(frozen=True)
 class Format:
     dtype: ir.DataType
     largest: float
-    headroom: float
-    """Over the largest value that calibration saw. It costs a floating-point format nothing."""
 
     def round(self, values: np.ndarray) -> np.ndarray:
         clipped = np.clip(values, -self.largest, self.largest)
@@ -32,13 +32,8 @@ class Format:
         """Steps that are exact in FP16, are never zero, and clip nothing up to `peaks`."""
         return np.nextafter((peaks / self.largest).astype(np.float16), np.float16(np.inf)).astype(np.float32)
 
-    def noise(self, values: np.ndarray, step: np.ndarray) -> np.ndarray:
-        """The expected squared rounding error of each value."""
-        spacing = step if self.dtype.is_integer() else np.maximum(np.abs(values) / 11, step / 512)
-        return np.broadcast_to(np.square(spacing) / 12, values.shape)
 
-
-FORMATS = {"int8": Format(ir.DataType.INT8, 127, 1.0), "fp8": Format(ir.DataType.FLOAT8E4M3FN, 448, 2.0)}
+FORMATS = {"int8": Format(ir.DataType.INT8, 127), "fp8": Format(ir.DataType.FLOAT8E4M3FN, 448)}
 
 
 @dataclass(frozen=True)
@@ -57,6 +52,11 @@ class Recipe:
         """`[inputs, outputs]`, so that the product is unchanged but for `shift @ weight`."""
         return self._rotate(weight.T * self.scale).T
 
+    def moments(self, seen: Activations) -> np.ndarray | None:
+        """The mean outer product of `inputs`."""
+        moments = seen.moments(self.shift)
+        return None if moments is None else self._rotate(self._rotate(moments / self.scale).T / self.scale)
+
     def _rotate(self, values: np.ndarray) -> np.ndarray:
         return (values.reshape(-1, BLOCK) @ HADAMARD).reshape(values.shape) if self.rotated else values
 
@@ -71,18 +71,23 @@ def choose_recipe(seen: Activations, weight: np.ndarray, format: Format) -> Reci
         recipe = Recipe(shift, (scale / np.median(scale)).astype(np.float32), rotated)
         inputs, weights = recipe.inputs(typical), recipe.weights(weight)
         limits = extreme if rotated else np.stack([seen.low, seen.high])
-        step = format.steps(max(np.abs(inputs).max(), np.abs(recipe.inputs(limits)).max()) * format.headroom)
-        error = format.noise(inputs, step).mean(0) @ np.square(weights).sum(1)
-        error += np.square(inputs).mean(0) @ format.noise(weights, format.steps(np.abs(weights).max(0))).sum(1)
+        step = format.steps(max(np.abs(inputs).max(), np.abs(recipe.inputs(limits)).max()))
+        # Rounding adds noise in proportion to the square of its step.
+        error = step**2 * np.square(weights).sum()
+        error += np.square(inputs).mean(0).sum() * np.square(format.steps(np.abs(weights).max(0))).sum()
         return float(error), Recipe(shift, recipe.scale, rotated, float(step))
 
+    if not format.dtype.is_integer():
+        # Floating point has the same relative error at any size, so evening the channels out gains it nothing.
+        peak = np.maximum(seen.high, -seen.low).max()
+        return Recipe(np.zeros_like(mean), np.ones_like(mean), False, float(format.steps(peak * _FP8_HEADROOM)))
     middle = (seen.low + seen.high) / 2
     candidates = [
         assess(shift, np.maximum(seen.high - shift, shift - seen.low), strength, False)
         for shift in (mean, middle)
         for strength in _STRENGTHS
     ]
-    if len(weight) % BLOCK == 0 and format.dtype.is_integer():
+    if len(weight) % BLOCK == 0:
         spread = np.sqrt(np.square(np.concatenate([typical, extreme]) - mean).mean(0))
         rotations = [assess(mean, spread, strength, True) for strength in _STRENGTHS]
         candidates += [(error * _ROTATION_GAIN, recipe) for error, recipe in rotations]

@@ -1,7 +1,7 @@
 """Finds the fewest groups of linear layers to leave in float, on images that calibration did not see."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from visionbridge.export.graphs.files import open_derived
 from visionbridge.export.precision.linears import Linear
 from visionbridge.export.precision.quantizing import fake_quantize
 from visionbridge.export.precision.recipes import Format
+from visionbridge.export.precision.smoothing import Rounded
 from visionbridge.progress import track
 
 # The images set aside are few, and others will be harder, so they may use only this share of each gate's allowance.
@@ -31,38 +32,39 @@ def has_margin(result: GateResult) -> bool:
     return result.passed
 
 
-def rank_by_harm(
-    graph: Path, steps: Mapping[str, float], format: Format, tiles: np.ndarray, rows: np.ndarray
-) -> list[list[str]]:
-    """The `MatMul` nodes of each group of a smoothed graph, starting with the one whose rounding moves `rows` most."""
+def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, tiles: np.ndarray) -> list[list[str]]:
+    """The `MatMul` nodes of each group of a smoothed graph, starting with the one whose rounding moves the rows most."""
     model = ir.load(graph)
     editor = Editor(model, "trial")
     groups: dict[ir.Value, list[ir.Node]] = {}
     for node in model.graph:
-        if node.name in steps:
+        if node.name in layers:
             groups.setdefault(Linear(node).input, []).append(node)
     # One graph with a switch for each group, since making a session takes longer than running it.
     switches = ir.val("switches", ir.DataType.BOOL, [len(groups)])
     model.graph.inputs.append(switches)
     for index, (value, nodes) in enumerate(groups.items()):
         switch = editor.add("Gather", [switches, editor.constant(np.int64(index))])
-        rounded = fake_quantize(editor, value, steps[str(nodes[0].name)], format)
+        rounded = fake_quantize(editor, value, layers[str(nodes[0].name)].recipe.step, format)
         chosen = editor.add("Where", [switch, rounded, value], value.dtype)
         for node in nodes:
             node.replace_input_with(0, chosen)
     session = open_derived(editor.finish(), graph.parent)
-    harm = []
+
+    def run(setting: np.ndarray) -> np.ndarray:
+        return session.run(None, {session.get_inputs()[0].name: tiles, "switches": setting})[0]
+
+    rows, harm = run(np.zeros(len(groups), bool)), []
     for setting in track(list(np.eye(len(groups), dtype=bool)), "Ranking layers by the harm that rounding does"):
-        found = session.run(None, {session.get_inputs()[0].name: tiles, "switches": setting})[0]
-        harm.append(np.square(token_errors(found, rows)[1]).mean())
+        harm.append(np.square(token_errors(run(setting), rows)[1]).mean())
     names = [[str(node.name) for node in nodes] for nodes in groups.values()]
     return [names[index] for index in np.argsort(harm)[::-1]]
 
 
-def fewest(candidates: Sequence[object], enough: Callable[[int], bool]) -> int:
-    """The smallest count, from 1, that is `enough`; all of them if no fewer is. Small counts are tried first."""
+def fewest(total: int, enough: Callable[[int], bool]) -> int:
+    """The smallest count, from 1, that is `enough`; `total` if no fewer is. Small counts are tried first."""
     enough, high = cache(enough), 1
-    while high < len(candidates) and not enough(high):
+    while high < total and not enough(high):
         high *= 2
-    counts = range(high // 2 + 1, min(high, len(candidates)))
+    counts = range(high // 2 + 1, min(high, total))
     return counts.start + bisect_left(counts, True, key=enough)

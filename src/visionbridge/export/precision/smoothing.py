@@ -1,6 +1,7 @@
-"""Applies recipes to an FP32 graph. The graph's results stay the same; only its linear layers' inputs change."""
+"""Applies recipes to an FP32 graph: each group's change of basis, folded where it can be, and its rounded weights."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -10,26 +11,40 @@ from visionbridge.export.precision.linears import Linear, find_groups
 from visionbridge.export.precision.recipes import BLOCK, HADAMARD, Recipe
 
 
-def smooth(model: ir.Model, recipes: Mapping[str, Recipe], untouched: Collection[str]) -> dict[str, float]:
-    """In place. The values named in `untouched` keep their meaning. Returns each changed `MatMul`'s step, by name."""
-    editor, groups = Editor(model, "smooth"), find_groups(model)
-    steps = {}
-    for name, recipe in recipes.items():
-        linears = groups[name]
+@dataclass(frozen=True)
+class Rounded:
+    """One linear layer in 8 bits."""
+
+    recipe: Recipe
+    levels: np.ndarray
+    """`[inputs, outputs]`, in the recipe's basis."""
+    steps: np.ndarray
+
+
+def smooth(model: ir.Model, layers: Mapping[str, Rounded], untouched: Collection[str]) -> ir.Model:
+    """In place, for whole groups of `MatMul` nodes, by name. The values named in `untouched` keep their meaning."""
+    editor = Editor(model, "smooth")
+    # In the graph's order, since a fold changes an earlier layer.
+    for name, linears in find_groups(model).items():
+        if linears[0].matmul.name not in layers:
+            continue
+        recipe = layers[str(linears[0].matmul.name)].recipe
         value = linears[0].input
         private = name not in untouched and len(readers(value)) == len(linears)
-        if not (private and (_fold_into_norm(editor, value, recipe) or _fold_into_values(editor, value, recipe))):
+        changed = recipe.shift.any() or (recipe.scale != 1).any()
+        if changed and not (
+            private and (_fold_into_norm(editor, value, recipe) or _fold_into_values(editor, value, recipe))
+        ):
             shifted = editor.add("Sub", [value, editor.constant(recipe.shift)])
             value = editor.add("Mul", [shifted, editor.constant(1 / recipe.scale)])
         if recipe.rotated:
             value = _rotated(editor, value, linears[0].input, len(recipe.scale))
         for linear in linears:
-            weight = linear.weight
-            _set(editor, linear, recipe.weights(weight), _bias(linear) + recipe.shift @ weight)
+            layer = layers[str(linear.matmul.name)]
+            weight = layer.levels.astype(np.float32) * layer.steps
+            _set(editor, linear, weight, _bias(linear) + recipe.shift @ linear.weight)
             linear.matmul.replace_input_with(0, value)
-            steps[str(linear.matmul.name)] = recipe.step
-    editor.finish()
-    return steps
+    return editor.finish()
 
 
 def _bias(linear: Linear) -> np.ndarray:
@@ -41,7 +56,7 @@ def _set(editor: Editor, linear: Linear, weight: np.ndarray, bias: np.ndarray) -
     linear.matmul.replace_input_with(1, editor.constant(weight))
     if linear.bias:
         linear.bias[0].replace_input_with(linear.bias[1], editor.constant(bias))
-    else:
+    elif bias.any():
         product = linear.matmul.outputs[0]
         uses = readers(product)
         editor.redirect(product, editor.add("Add", [product, editor.constant(bias)]), uses, take_name=True)

@@ -29,6 +29,9 @@ def _kernel(filter: Filter, distance: np.ndarray) -> np.ndarray:
 
 
 def make_taps(length: int, span: Span, filter: Filter) -> Taps:
+    if span.computed != span:
+        table, bits = make_taps(length, span.computed, filter)
+        return Taps(table[:, span.start : span.start + span.kept], bits)
     scale = length / span.length
     stretch = max(scale, 1.0)
     radius = _RADII[filter] * stretch

@@ -1,0 +1,84 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import pictures
+
+from visionbridge import Encoder, VisionBridgeError
+from visionbridge.bundle.folder import Bundle
+from visionbridge.parity import verify
+
+RELEASED = sorted((Path(__file__).parent / "released").iterdir())
+
+
+def edit(bundle, change):
+    manifest = json.loads((bundle / "bundle.json").read_text())
+    change(manifest)
+    (bundle / "bundle.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
+def test_a_bundle_of_each_released_format_opens_whole(folder):
+    report = verify(folder, backend="cpu", precision="all", probes_only=True)
+    assert report.passed
+    assert [variant.precision for variant in report.variants] == ["fp32", "fp16", "int8"]
+    encoder = Encoder.load(folder, "cpu")
+    features = encoder.encode([np.zeros((40, 90, 3), np.uint8)])
+    assert features[0].embeddings.shape == (28, 16)
+    assert encoder.prompt("a<image>b", features).input_ids.shape == (1, 48)
+
+
+def test_a_bundle_holds_no_path_and_works_once_moved(tiled, bundle, tmp_path, monkeypatch):
+    for file in bundle.iterdir():
+        for private in tiled.checkpoint.parent, Path(np.__file__).parents[1]:
+            assert bytes(private) not in file.read_bytes(), file.name
+    moved = shutil.move(bundle, tmp_path / "café [2]")
+    monkeypatch.chdir("/")
+    before = {file: file.stat().st_mtime_ns for file in [moved, *moved.iterdir()]}
+    ours, expected = (Encoder.load(path, "cpu").encode(pictures((50, 40)))[0] for path in (moved, tiled.bundle))
+    np.testing.assert_array_equal(ours.embeddings, expected.embeddings)
+    assert before == {file: file.stat().st_mtime_ns for file in [moved, *moved.iterdir()]}
+
+
+@pytest.mark.parametrize("name", ["fp32.weights", "fp32.runtime.onnx"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "bytes instead of"),
+        (lambda path: path.write_bytes(path.read_bytes()[::-1]), "checksum"),
+    ],
+)
+def test_a_damaged_file_is_named(bundle, name, damage, message):
+    damage(bundle / name)
+    with pytest.raises(VisionBridgeError, match=f"damaged: {name} .*{message}"):
+        Encoder.load(bundle, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format_version=2, novelty=1), "format version 2.*Upgrade"),
+        (lambda m: m.update(format="other"), "not a bundle"),
+        (lambda m: m.pop("hidden_size"), "damaged.*hidden_size"),
+        (lambda m: m["geometry"].update(flip=True), "damaged.*flip"),
+        (lambda m: m["variants"]["fp32"].update(weights="../fp32.weights"), "damaged.*weights"),
+        (lambda m: m.update(probes="/probes.safetensors"), "damaged.*probes"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(bundle, change, message):
+    edit(bundle, change)
+    with pytest.raises(VisionBridgeError, match=message):
+        Bundle.open(bundle)
+
+
+def test_what_is_not_a_bundle(tmp_path):
+    with pytest.raises(VisionBridgeError, match="no such folder"):
+        Bundle.open(tmp_path / "absent")
+    with pytest.raises(VisionBridgeError, match=r"cannot read its bundle\.json"):
+        Bundle.open(tmp_path)
+    (tmp_path / "bundle.json").write_bytes(b'{"format": "\xff')
+    with pytest.raises(VisionBridgeError, match="damaged"):
+        Bundle.open(tmp_path)

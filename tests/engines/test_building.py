@@ -1,0 +1,91 @@
+"""Real TensorRT-RTX builds. A build shows that a graph is accepted and its attention fused, not that it runs."""
+
+import shutil
+
+import msgspec
+import pytest
+
+from visionbridge import VisionBridgeError
+from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.manifest import Profile
+from visionbridge.engines import builder
+from visionbridge.engines.gpu import Gpu, find_gpu
+from visionbridge.engines.library import find_library
+from visionbridge.engines.loading import choose_engine
+from visionbridge.engines.profiles import find_profile, make_profiles
+from visionbridge.runtime import build_engine
+
+pytestmark = pytest.mark.skipif(find_gpu() is not None, reason="about building with no GPU")
+
+
+@pytest.fixture
+def fused_only(monkeypatch):
+    """With no attention marked decomposable, a build passes only if every one gets a fused kernel."""
+    monkeypatch.setattr(builder, "_allow_unfusable_attention", lambda trt, network: None)
+
+
+def test_every_family_builds_with_fused_attention_from_another_folder(family, tmp_path, fused_only, capfd):
+    folder = shutil.copytree(family.bundle, tmp_path / "moved")
+    engine = build_engine(folder)
+    assert (engine.target, engine.proven_on) == ("portable", None)
+    assert Bundle.open(folder).checked(engine.file).stat().st_size > (folder / "fp16.weights").stat().st_size
+    assert capfd.readouterr().out == ""
+
+
+def test_a_failed_build_gives_tensorrts_cause_and_changes_nothing(bundle, fused_only):
+    before = sorted(bundle.iterdir())
+    with pytest.raises(VisionBridgeError, match=r"(?is)cannot build the fp32 engine.*attention"):
+        build_engine(bundle, "fp32")
+    assert sorted(bundle.iterdir()) == before
+
+
+def test_an_engine_supersedes_only_its_own_kind(bundle):
+    first, fp32 = build_engine(bundle, target="sm89"), build_engine(bundle, "fp32", "sm89")
+    other, second = build_engine(bundle, target="SM120"), build_engine(bundle, target="sm89", max_batch=5)
+    opened = Bundle.open(bundle)
+    assert opened.manifest.engines == (fp32, other, second)
+    assert {path.name for path in bundle.glob("*.plan")} == {engine.file for engine in opened.manifest.engines}
+    assert first.file not in opened.manifest.files
+
+
+def test_limits_are_in_tiles_and_image_tokens(tiled):
+    manifest = Bundle.open(tiled.bundle).manifest
+
+    def batches(*limits):
+        (profile,) = make_profiles(manifest, *limits)
+        return profile.smallest[0], profile.usual[0], profile.largest[0]
+
+    assert [batches(None, None), batches(6, None), batches(None, 83), batches(6, 83)] == [
+        (1, 10, 32),
+        (1, 6, 6),
+        (1, 10, 20),
+        (1, 6, 6),
+    ]
+    for limits, message in ((0, None), "--max-batch"), ((None, 3), "3, but one tile has 4"):
+        with pytest.raises(VisionBridgeError, match=message):
+            batches(*limits)
+
+
+def test_the_profile_with_the_largest_batch_is_chosen():
+    profiles = Profile((1, 1), (1, 1), (2, 900)), Profile((1, 1), (1, 1), (16, 100))
+    assert [find_profile(profiles, (tokens,)) for tokens in (100, 101, 901)] == [1, 0, None]
+
+
+def test_an_unknown_target_lists_the_known_ones(bundle):
+    with pytest.raises(VisionBridgeError, match=r"'sm12'.*sm89"):
+        build_engine(bundle, target="sm12")
+
+
+def test_an_engine_that_does_not_suit_says_what_differs_and_how_to_rebuild(bundle):
+    library, ada, hopper = find_library(), Gpu(0, "RTX 4090", "sm89"), Gpu(0, "H100", "sm90")
+    with pytest.raises(VisionBridgeError, match="no fp16 engine"):
+        choose_engine(Bundle.open(bundle), "fp16", library, ada)
+    engine, opened = build_engine(bundle, target="sm89"), Bundle.open(bundle)
+    assert choose_engine(opened, "fp16", library, ada) == engine
+    with pytest.raises(
+        VisionBridgeError, match=f"for sm89, and this H100 is sm90.*visionbridge build {bundle} --precision fp16"
+    ):
+        choose_engine(opened, "fp16", library, hopper)
+    older = msgspec.structs.replace(engine, library="tensorrt", version="10.14.1")
+    with pytest.raises(VisionBridgeError, match=r"with TensorRT 10\.14\.1, and this is TensorRT-RTX"):
+        choose_engine(Bundle(bundle, msgspec.structs.replace(opened.manifest, engines=(older,))), "fp16", library, ada)
