@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 from hypothesis import settings
-from support import MODELS
+from support import MODELS, pictures
 
 from visionbridge.engines.gpu import find_gpu
 from visionbridge.export import export_model
@@ -25,6 +25,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["VISIONBRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def calibration(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibration")
+    for index, image in enumerate(pictures(*[(200 + 9 * index, 300 - 11 * index) for index in range(20)])[4:]):
+        image.save(folder / f"{index}.png")
+    return folder
 
 
 @dataclass(frozen=True)

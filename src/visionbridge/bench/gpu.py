@@ -101,7 +101,7 @@ class TowerCheck:
         """Each peer's mean cosine to the FP32 reference, from the same JPEG."""
         files = self.files[SIZES[0]][:1]
         expected = self.expected[: self.usual].reshape(-1, self.expected.shape[-1])
-        runs = {TUNED: self.tuned, DOCUMENTED: self.documented}
+        runs: dict[str, peers.Peer] = {TUNED: self.tuned, DOCUMENTED: self.documented}
         return {name: float(token_errors(run(files).cpu().numpy(), expected)[0].mean()) for name, run in runs.items()}
 
     def tower_alone(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ _GRID_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in
 _SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID_TOKENS]
 _TEMPLATE = (
     "{% for message in messages %}User:{% for part in message.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}Assistant:"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} {% endfor %}Assistant:"
 )
 
 

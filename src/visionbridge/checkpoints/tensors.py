@@ -21,7 +21,7 @@ class Tensors:
 
     def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         names = list(names)
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for shard in sorted({self.shards[name] for name in names}):
             with self._open(shard) as lazy:
                 tensors |= {name: lazy[name][...] for name in names if self.shards[name] == shard}

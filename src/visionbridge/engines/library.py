@@ -49,7 +49,7 @@ def find_library() -> Library:
         raise UnavailableError(f"TensorRT needs a GPU, and none was found. To build without one: {install_line('rtx')}")
     else:
         raise UnavailableError(
-            f"TensorRT is not installed. Run: {install_line('tensorrt')}, or to build with no GPU: {install_line('rtx')}"
+            f"TensorRT is missing. Run {install_line('tensorrt')} or, to build with no GPU, {install_line('rtx')}"
         )
     require("TensorRT", "rtx" if name == "tensorrt_rtx" else "tensorrt")
     try:

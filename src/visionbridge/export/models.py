@@ -60,7 +60,7 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
         processor = with_overrides(_own_processor(model) if processor is None else processor, overrides)
         if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
             raise VisionBridgeError(
-                f"The processor must hold an image processor and a tokenizer, and a {type(processor).__name__} does not."
+                f"A {type(processor).__name__} lacks an image processor or a tokenizer. Pass the whole processor."
             )
         geometry = family.geometry(processor.image_processor)
         tower, embedding = (load_tower if stored else copy_tower)(model, family.tower_modules)

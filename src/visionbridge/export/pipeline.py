@@ -68,7 +68,9 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision], calibrat
         prompter = Prompter(text, folder / text.tokenizer)
         results.append(compare_prompts(language, prompter, geometry, int(output.shape[1]), evidence.images))
         enforce(results, f"A prompt with the tower's {output.shape[1]} rows for each tile")
-    Probes([Probe.sample(*case) for case in evidence.cases], language and language.embedding).save(folder / _PROBES)
+    Probes([Probe.sample(*case) for case in evidence.cases], language.embedding if language else None).save(
+        folder / _PROBES
+    )
 
     variants: dict[Precision, Variant] = {"fp32": fp32}
     results += gate_variant(folder, fp32, "fp32", evidence)

@@ -32,7 +32,7 @@ def load_llm(
     checkpoint = Checkpoint.of(encoder.bundle, llm, "--llm", trust_remote_code)
     if (width := checkpoint.config().get_text_config().hidden_size) != encoder.hidden_size:
         raise VisionBridgeError(
-            f"The bundle's rows are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
+            f"The rows are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
         )
     gpu = encoder.tower.gpu
     device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")

@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -31,16 +30,14 @@ _SAMPLED_TILES = 3
 _PICTURE_SIDE = 640
 
 
-@dataclass
 class _Contender:
-    encoder: Encoder
-    result: VariantResult
-    rows: RowComparison
-    from_files: RowComparison
-    pixels: PixelComparison = field(default_factory=PixelComparison)
-    tally: Tally = field(default_factory=Tally)
-    worst: tuple[float, Tensor | None] = (-1.0, None)
-    """The largest error of any tile, and that tile."""
+    def __init__(self, encoder: Encoder, result: VariantResult) -> None:
+        self.encoder, self.result = encoder, result
+        self.pixels, self.tally = PixelComparison(), Tally()
+        self.rows = RowComparison(encoder.precision, encoder.tower.simulated)
+        self.from_files = RowComparison(encoder.precision)
+        self.worst: tuple[float, Tensor | None] = -1.0, None
+        """The largest error of any tile, and that tile."""
 
 
 class Comparison:
@@ -58,10 +55,7 @@ class Comparison:
         self._all_tiles, self._keep_pictures = all_tiles, keep_pictures
         self._examiner: Examiner | None = None
         self._contenders = [
-            _Contender(
-                Encoder(bundle, tower, 0), result, *(RowComparison(tower.precision, tower.simulated) for _ in "ab")
-            )
-            for tower, result in zip(towers, report.variants, strict=True)
+            _Contender(Encoder(bundle, tower, 0), result) for tower, result in zip(towers, report.variants, strict=True)
         ]
 
     def ask(self, questions: Sequence[str], llm: PathLike | None, trust_remote_code: bool) -> None:

@@ -11,9 +11,11 @@ from visionbridge.parity.results import ImageResult, LayerResult, Report, Varian
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1b1f24 }
 h1, h3, td { overflow-wrap: anywhere } h2 { border-top: 1px solid #ccd; padding-top: 1em }
-table { border-collapse: collapse; margin: .6em 0 } td, th { padding: .15em 1.2em .15em 0; text-align: left; vertical-align: top }
+table { border-collapse: collapse; margin: .6em 0 }
+td, th { padding: .15em 1.2em .15em 0; text-align: left; vertical-align: top }
 .pass { color: #11662f } .fail { color: #b3141d; font-weight: 600 } .quiet { color: #59636e }
-.bar { height: .8em; background: #4a78c2 } .fail .bar { background: #b3141d } .track { width: 380px; vertical-align: middle }
+.bar { height: .8em; background: #4a78c2 } .fail .bar { background: #b3141d }
+.track { width: 380px; vertical-align: middle }
 .pictures { display: flex; flex-wrap: wrap; gap: 1em; align-items: flex-start }
 figure { margin: 0 } figure div { position: relative; line-height: 0 } img { height: 300px; max-width: 100% }
 svg { position: absolute; inset: 0; width: 100%; height: 100% } rect { fill: #f0f }
@@ -48,8 +50,8 @@ def _variant(variant: VariantResult, pictures: list[list[bytes]]) -> str:
     parts += ["<table><tr><th>Gate<th>Measure<th>Value<th>Limit<th>", *map(_gate, variant.gates), "</table>"]
     if variant.layers:
         parts += [
-            '<h3>Error by layer</h3><p class="quiet">1 &minus; mean cosine on the worst tile, with the graph run on the '
-            "CPU. The bars are on a logarithmic scale from 10<sup>&minus;12</sup> to 1.</p><table>",
+            '<h3>Error by layer</h3><p class="quiet">1 &minus; mean cosine on the worst tile, with the graph run '
+            "on the CPU. The bars are on a logarithmic scale from 10<sup>&minus;12</sup> to 1.</p><table>",
             *map(_layer, variant.layers),
             "</table>",
         ]
@@ -68,7 +70,7 @@ def _gate(gate: GateResult) -> str:
     name = escape(gate.gate) + ", simulated" * gate.simulated
     if not gate.metrics:
         return f'<tr class="fail"><td>{name}<td colspan="3">{escape(gate.failures[0])}<td>fail'
-    rows = []
+    rows: list[str] = []
     for metric, value in gate.metrics.items():
         limit = limit_of(gate, metric)
         mark = "" if limit is None else _mark(limit.holds(value))

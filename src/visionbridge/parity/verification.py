@@ -55,6 +55,8 @@ def verify(
     asked = images is not None or answers or model is not None
     if asked and (probes_only or opened.manifest.geometry is None):
         raise VisionBridgeError("Only the probes are checked here, so images, answers and a model cannot be used.")
+    if page is not None and Path(page).exists() and Path(page).suffix.lower() not in (".html", ".htm"):
+        raise VisionBridgeError(f"{page} exists and is not an HTML file, so it is not replaced.")
     inputs = _named(images)
     with task("Comparing checksums"):
         for name in opened.manifest.files:

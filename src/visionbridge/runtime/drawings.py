@@ -22,7 +22,7 @@ def scene(width: int, height: int, seed: int) -> Image.Image:
     for index in range(24):
         left, top = random.integers(width), random.integers(height)
         box = left, top, left + random.integers(1, longer // 4 + 2), top + random.integers(1, longer // 4 + 2)
-        (draw.ellipse if index % 2 else draw.rectangle)(box, fill=colour())
+        (draw.ellipse if index % 2 else draw.rectangle)(list(map(int, box)), fill=colour())
     image = image.filter(ImageFilter.BoxBlur(1))
     for cells, share in (16, 0.25), (longer // 12 + 1, 0.15), (longer // 2 + 1, 0.08):
         image = Image.blend(image, noise(cells), share)

@@ -165,7 +165,7 @@ class Encoder:
     def text(self) -> Text:
         if self.manifest.text is None:
             raise VisionBridgeError(
-                "This bundle has no tokenizer. Export it with one, or give `stitch` your own ids and `placeholder_id`."
+                "This bundle has no tokenizer. Export it with one, or give `stitch` ids and a `placeholder_id`."
             )
         return self.manifest.text
 

@@ -44,7 +44,8 @@ class Quantizer:
 
     def convert(self, precision: Precision) -> tuple[ir.Model, Quantization]:
         format, groups = FORMATS[precision], find_groups(ir.load(self.graph))
-        seen, every = self._seen, {}
+        seen = self._seen
+        every: dict[str, Rounded] = {}
         for name in track(list(groups), "Smoothing and rounding weights"):
             every |= _round_group(groups[name], seen[name], format)
         layers = self._search(every, precision)

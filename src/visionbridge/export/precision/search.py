@@ -33,7 +33,7 @@ def has_margin(result: GateResult) -> bool:
 
 
 def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, tiles: np.ndarray) -> list[list[str]]:
-    """The `MatMul` nodes of each group of a smoothed graph, starting with the one whose rounding moves the rows most."""
+    """The `MatMul` nodes of each group of a smoothed graph, first the one whose rounding moves the rows most."""
     model = ir.load(graph)
     editor = Editor(model, "trial")
     groups: dict[ir.Value, list[ir.Node]] = {}

@@ -1,0 +1,206 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from PIL import Image
+from support import HIDDEN, MODELS, pictures, reference_rows
+from torch import nn
+
+from visionbridge import Encoder, GateError, VisionBridgeError
+from visionbridge.bench import random_models
+from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.manifest import FixedSize
+from visionbridge.engines import builder
+from visionbridge.export import export_model, export_modules
+from visionbridge.export.graphs.files import simulated_backend
+from visionbridge.export.precision import calibration as sampling
+from visionbridge.export.precision import half
+from visionbridge.export.precision.recipes import FORMATS
+from visionbridge.export.precision.rounding import round_weights
+from visionbridge.export.precision.search import fewest
+
+GEOMETRY = FixedSize((32, 32), "bicubic", (32, 32))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def types_of(bundle, precision, op_type):
+    graph = ir.load(bundle.folder / bundle.variant(precision).graph).graph
+    return [node.inputs[0].dtype.name for node in graph if node.op_type == op_type]
+
+
+def loud(channel):
+    """LLaVA with one residual channel this large from its second layer on."""
+    model, processor = MODELS["llava-clip"]()
+    model.model.vision_tower.encoder.layers[0].mlp.fc2.bias[5] = channel
+    model.model.multi_modal_projector.linear_1.weight[:, 5] = 0
+    return model, processor
+
+
+def test_norms_stay_in_fp32_and_all_else_is_in_16_bits(tmp_path):
+    model, processor = loud(1000)
+    bundle = export_model(model, tmp_path / "b", processor, ["fp16", "bf16"])
+    assert len(bundle.manifest.engines) == 2
+    for precision, name in ("fp16", "FLOAT16"), ("bf16", "BFLOAT16"):
+        assert set(types_of(bundle, precision, "LayerNormalization")) == {"FLOAT"}
+        assert set(types_of(bundle, precision, "MatMul") + types_of(bundle, precision, "Attention")) == {name}
+    assert [(gate.gate, gate.simulated) for gate in bundle.manifest.parity[2:]] == [
+        ("fp32 rows", False),
+        ("fp16 rows", True),
+        ("bf16 rows", True),
+    ]
+
+
+@pytest.mark.parametrize("channel", [5e4, 3e5])
+def test_what_lacks_headroom_stays_in_fp32(channel, tmp_path):
+    model, processor = loud(channel)
+    products = types_of(export_model(model, tmp_path / "b", processor), "fp16", "MatMul")
+    assert products[:-2] == ["FLOAT16"] * 12
+    assert products[-2] == "FLOAT"
+
+
+def test_the_simulation_sees_the_overflow_that_a_plain_conversion_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(half, "_fits_fp16", lambda *_: True)
+    model, processor = MODELS["llava-clip"]()
+    mlp = model.model.vision_tower.encoder.layers[0].mlp
+    mlp.fc1.weight *= 5e4
+    mlp.fc2.weight /= 5e4
+    with pytest.raises(GateError, match="fp16 rows: the rows hold NaN or infinity"):
+        export_model(model, tmp_path / "b", processor)
+
+
+class Stripes(nn.Module):
+    """Quiet on ordinary images, and past FP16's range on a fine checkerboard."""
+
+    def __init__(self):
+        super().__init__()
+        self.detector, self.rest = nn.Conv2d(3, 1, 8, 8, bias=False), nn.Conv2d(3, 8, 8, 8)
+        self.detector.weight[:] = 400.0 * (torch.arange(8)[:, None] + torch.arange(8)).remainder(2).mul(2).sub(1)
+
+    def forward(self, pixels):
+        return (self.rest(pixels) + self.detector(pixels) / 1000).flatten(2).transpose(1, 2)
+
+
+def test_an_overflow_that_only_an_adversarial_image_provokes_is_prevented(tmp_path):
+    encoder, projector = Stripes(), nn.Linear(8, 8)
+    bundle = export_modules(encoder, projector, tmp_path / "b", image_size=32, mean=0.5, std=0.5, engine=False)
+    board = np.repeat((np.indices((32, 32)).sum(0) % 2 * 255).astype(np.uint8)[None, ..., None], 3, -1)
+    pixels = torch.tensor(board / 127.5 - 1).float().permute(0, 3, 1, 2)
+    assert encoder.detector(pixels).abs().max() > 65504
+    ours = simulated_backend(bundle.folder, bundle.variant("fp16"), "fp16").run(board)
+    assert compare_rows([(ours, projector(encoder(pixels)).numpy())], "fp16").passed
+
+
+@pytest.mark.parametrize("name", ["idefics3", "llava-siglip"])
+def test_8_bit_variants_are_inside_their_gates_and_build_with_fused_attention(name, calibration, tmp_path, monkeypatch):
+    monkeypatch.setattr(builder, "_allow_unfusable_attention", lambda trt, network: None)
+    model, processor = MODELS[name]()
+    bundle = export_model(model, tmp_path / "b", processor, "int8,fp8", calibration)
+    assert [(engine.precision, engine.target) for engine in bundle.manifest.engines] == [
+        ("int8", "portable"),
+        ("fp8", "sm89"),
+    ]
+    assert bundle.variant("int8").quantization.linear_share == 1
+    for precision in "int8", "fp8":
+        assert set(types_of(bundle, precision, "MatMul") + types_of(bundle, precision, "Attention")) == {"FLOAT16"}
+    runtime = ir.load(bundle.folder / bundle.variant("int8").runtime_graph).graph
+    assert "MatMul" not in {node.op_type for node in runtime}
+
+    images, encoder = pictures((300, 200), (90, 400)), Encoder.load(bundle.folder, "cpu", "int8")
+    pairs = [
+        (f.embeddings, reference_rows(model, processor, i)) for f, i in zip(encoder.encode(images), images, strict=True)
+    ]
+    assert compare_rows(pairs, "int8").passed
+    assert not compare_rows(pairs, "fp32").passed
+
+
+class Spiky(nn.Module):
+    """Three layers. One token of the middle one's input is far louder than the others, in channels that all matter."""
+
+    def __init__(self, loudness):
+        super().__init__()
+        self.patches, self.layers = (
+            nn.Conv2d(3, 64, 8, 8),
+            nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(3)),
+        )
+        self.register_buffer("gain", torch.tensor([loudness] + [1.0] * 15)[:, None])
+
+    def forward(self, pixels):
+        tokens = nn.functional.layer_norm(self.patches(pixels).flatten(2).transpose(1, 2), [64])
+        hidden = self.layers[0](tokens) * self.gain
+        return self.layers[2](self.layers[1](hidden) / self.gain)
+
+
+def test_the_search_keeps_just_the_layer_at_fault_in_float(calibration, tmp_path):
+    options = {"precision": "int8", "calibration": calibration, "image_size": 32, "mean": 0.5, "std": 0.5}
+    bundle = export_modules(Spiky(200.0), nn.Identity(), tmp_path / "b", **options)
+    graph = ir.load(bundle.folder / "int8.onnx").graph
+    products = [node for node in graph if node.op_type == "MatMul"]
+    assert [node.inputs[1].producer() is not None for node in products] == [True, False, True]
+    assert bundle.variant("int8").quantization.float_layers == 1
+
+
+def test_a_channel_with_outliers_is_smoothed_or_rotated_rather_than_left_in_float(calibration, tmp_path):
+    encoder = random_models.encoder_config(width=64, layers=2, heads=2, image=32, patch=8)
+    model, processor = random_models.llava(encoder, HIDDEN, layer=-1)
+    for layer in model.model.vision_tower.encoder.layers:
+        layer.layer_norm2.weight[3] *= 100
+        layer.layer_norm2.bias[9] += 30
+        layer.mlp.fc1.weight[:, 3] /= 100
+        layer.mlp.fc1.bias -= layer.mlp.fc1.weight[:, 9] * 30
+        layer.mlp.fc1.bias[:200] -= 2.5  # channels that fire rarely
+    bundle = export_model(model, tmp_path / "b", processor, "int8", calibration)
+    assert bundle.variant("int8").quantization.float_layers == 0
+    assert bundle.manifest.parity[-1].metrics["mean_cosine"] > 0.999
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_rounding_with_moments_beats_rounding_alone(format):
+    random = np.random.default_rng(0)
+    inputs = (random.standard_normal((2000, 20)) @ random.standard_normal((20, 200))).astype(np.float32)
+    weight = random.standard_normal((200, 30)).astype(np.float32)
+
+    def error(moments):
+        levels, steps = round_weights(weight, moments, format)
+        return np.linalg.norm(inputs @ (levels.astype(np.float32) * steps - weight))
+
+    assert error(inputs.T @ inputs / len(inputs)) < error(None) / 2
+
+
+def test_fewest():
+    for total in range(1, 20):
+        for needed in range(1, total + 2):
+            assert fewest(total, lambda count, needed=needed: count >= needed) == min(needed, total)
+
+
+def test_calibration_is_bounded_and_sets_whole_images_aside(tmp_path, monkeypatch):
+    for index, image in enumerate(pictures(*[(40, 40)] * 60)):
+        image.save(tmp_path / f"{index}.png")
+    opened, load = [], sampling.load_image
+    monkeypatch.setattr(sampling, "load_image", lambda path: opened.append(path) or load(path))
+    sample = sampling.sample_tiles(tmp_path, GEOMETRY)
+    assert (len(opened), len(sample.fitting), len(sample.held_out)) == (32, 24, 8)
+    assert not {tile.tobytes() for tile in sample.fitting} & {tile.tobytes() for tile in sample.held_out}
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        ([], "holds no images"),
+        (pictures(*[(40, 40)] * 7), "at least 8.*has 7"),
+        (pictures((40, 40)) * 9, "has 1 such among 9"),
+        ([Image.new("RGB", (40, 40), (shade, 0, 200)) for shade in range(9)], "not blank.*has 0"),
+    ],
+)
+def test_too_few_or_blank_images_are_refused(tiled, tmp_path, images, message):
+    for index, image in enumerate(images):
+        image.save(tmp_path / f"{index}.png")
+    with pytest.raises(VisionBridgeError, match=message):
+        export_model(tiled.checkpoint, tmp_path / "b", precision="int8", calibration=tmp_path)
+    with pytest.raises(VisionBridgeError, match=r"fp8 needs.*--calibration"):
+        export_model(tiled.checkpoint, tmp_path / "b", precision="fp8")
