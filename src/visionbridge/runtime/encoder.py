@@ -148,8 +148,8 @@ class Encoder:
         """The LLM's `inputs_embeds`, `[batch, length, hidden]`, in the dtype and on the device of `embed`.
 
         `prompt` is a `Prompt` or expanded ids, and `embed` the LLM's embedding table or a callable from ids to
-        embeddings. Unless `check_llm` is off, an LLM other than the bundle's is refused. `placeholder_id` is for a bundle
-        that has no tokenizer.
+        embeddings. Unless `check_llm` is off, an LLM other than the bundle's is refused. `placeholder_id` is for a
+        bundle that has no tokenizer.
         """
         if placeholder_id is None:
             placeholder_id = self.text.placeholder_id
@@ -165,7 +165,7 @@ class Encoder:
     def text(self) -> Text:
         if self.manifest.text is None:
             raise VisionBridgeError(
-                "This bundle has no tokenizer. Export it with one, or give `stitch` ids and a `placeholder_id`."
+                "This bundle has no tokenizer. Export it with one, or give `stitch` a `placeholder_id`."
             )
         return self.manifest.text
 
