@@ -10,8 +10,8 @@ _MODULES = {
     "cpu": ["onnxruntime"],
     "gpu": ["onnxruntime"],
     "export": ["torch", "torchvision", "transformers", "onnx", "onnx_ir", "onnxscript"],
-    "rtx": ["polygraphy", "cupy"],
-    "tensorrt": ["polygraphy", "cupy"],
+    "rtx": ["polygraphy", "cupy", "simplejpeg"],
+    "tensorrt": ["polygraphy", "cupy", "simplejpeg"],
 }
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from visionbridge import GateError
 from visionbridge.bundle.gates import compare_pixels, compare_rows
-from visionbridge.bundle.limits import enforce
+from visionbridge.bundle.limits import enforce, has_margin
 from visionbridge.bundle.probes import Probe, check_probes
 
 ROWS = np.random.default_rng(0).standard_normal((1000, 64)).astype(np.float32)
@@ -29,6 +29,12 @@ def test_each_limit_is_where_the_design_puts_it(precision, mean, worst, norm):
         one = np.vstack([turned(ROWS[:1], worst + sign * 1e-4), ROWS[1:]])
         assert failed(one, precision) == ["worst_cosine"] * expected
         assert failed(ROWS * (1 - norm + sign * 1e-4), precision) == ["norm_error"] * expected
+
+
+def test_a_margin_is_a_share_of_the_allowance():
+    for ours in turned(ROWS, 0.995), ROWS * 1.015:
+        result = compare_rows([(ours, ROWS)], "int8")
+        assert (has_margin(result, 0.51), has_margin(result, 0.49)) == (True, False)
 
 
 def test_one_wrong_token_fails_fp32():

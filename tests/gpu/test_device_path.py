@@ -95,11 +95,13 @@ def test_the_gpu_follows_the_same_plan_as_the_cpu(encoder, geometry):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_jpeg_decoded_on_the_gpu_is_upright(encoder, orientation):
-    pytest.importorskip("nvidia.nvimgcodec")
+@pytest.mark.parametrize("gpu_jpeg", [False, True])
+def test_a_jpeg_is_turned_upright_on_the_gpu(encoder, orientation, gpu_jpeg):
+    if gpu_jpeg:
+        pytest.importorskip("nvidia.nvimgcodec")
     file, geometry = with_orientation(IMAGES[0], orientation), encoder.manifest.geometry
-    ours, expected = device_tiles(encoder, file, geometry, True), device_tiles(encoder, load_image(file), geometry)
-    assert np.abs(ours.astype(int) - expected).mean() < 1
+    ours, expected = device_tiles(encoder, file, geometry, gpu_jpeg), device_tiles(encoder, load_image(file), geometry)
+    assert np.abs(ours.astype(int) - expected).mean() <= (1 if gpu_jpeg else 0)
 
 
 def test_unusual_jpegs_match_and_a_truncated_one_is_refused(encoder, on_cpu):

@@ -7,10 +7,12 @@ from support import pictures, with_orientation
 
 from visionbridge.runtime import load_image
 from visionbridge.runtime.device import kernels
+from visionbridge.runtime.device.decoding import Decoder
 from visionbridge.runtime.device.filters import make_taps
 from visionbridge.runtime.device.graphs import RecurringShapes
 from visionbridge.runtime.device.tools import turned
 from visionbridge.runtime.geometry import Cut, Plan, Resize, Span
+from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.tiling import make_tiles
 
 
@@ -50,6 +52,18 @@ def test_turning_equals_the_decoding_policy(orientation):
     np.testing.assert_array_equal(
         turned(np.asarray(image), orientation), load_image(with_orientation(image, orientation, "PNG"))
     )
+
+
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+def test_jpegs_decoded_for_the_gpu_equal_the_decoding_policy(subsampling, monkeypatch):
+    monkeypatch.setattr(Decoder, "_empty_pinned", lambda _, shape, dtype=np.uint8: np.empty(shape, dtype))
+    images = pictures((101, 67), (1, 1), (2000, 600))
+    files = [with_orientation(image, 6, subsampling=subsampling) for image in images]
+    files += [files[0].replace(b"\xff\xdb", b"stray\xff\xdb", 1), with_orientation(images[2], 3, "PNG")]
+    (group,) = Decoder(0, None).groups(map(ImageSource.read, files), gpu_jpeg=False)
+    for image, file in zip(group, files, strict=True):
+        np.testing.assert_array_equal(turned(image.pixels, image.orientation), load_image(file))
+        assert image.size == load_image(file).size
 
 
 def test_only_the_first_few_recurring_shapes_are_captured():

@@ -3,12 +3,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 from support import encoded, pictures, reference_rows, relative_error
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.engines.gpu import find_gpu
+from visionbridge.runtime.backends.onnx_runtime import refuse_cpu
 from visionbridge.runtime.batching import even_slices, find_repeats
 
 
@@ -144,6 +146,17 @@ def test_what_is_asked_for_by_name_runs_or_raises(tiled, options, message):
     assert (encoder.backend, encoder.precision) == ("cpu", "fp32")
     with pytest.raises(VisionBridgeError, match=message):
         Encoder.load(tiled.bundle, **options)
+
+
+def test_a_session_that_fell_back_to_the_cpu_is_refused(tiled, monkeypatch):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = onnxruntime.InferenceSession(tiled.bundle / "fp16.runtime.onnx", options, ["CPUExecutionProvider"])
+    with pytest.raises(VisionBridgeError, match="could not start CUDA"):
+        refuse_cpu(session)
+    monkeypatch.setattr(session, "get_providers", lambda: ["CUDAExecutionProvider"])
+    with pytest.raises(VisionBridgeError, match="MultiHeadAttention on the CPU"):
+        refuse_cpu(session)
 
 
 def test_the_runtime_imports_no_torch_and_turns_telemetry_off(tiled, monkeypatch):

@@ -60,5 +60,15 @@ def limit_of(result: GateResult, metric: str) -> Limit | None:
     return next((limit for limit in LIMITS[result.gate.partition(" (")[0]] if limit.metric == metric), None)
 
 
+def has_margin(result: GateResult, share: float) -> bool:
+    """Whether a rows gate was passed with no more than this share of each limit's allowance used."""
+    for metric, value in result.metrics.items():
+        if limit := limit_of(result, metric):
+            error, allowed = (1 - value, 1 - limit.bound) if limit.at_least else (value, limit.bound)
+            if error > allowed * share:
+                return False
+    return result.passed
+
+
 def describe(metric: str, value: float) -> str:
     return f"{value:.6f}" if "cosine" in metric else f"{value:.3g}"

@@ -61,7 +61,7 @@ def verify(
     with task("Comparing checksums"):
         for name in opened.manifest.files:
             opened.checked(name)
-    towers = [_open(opened, backend, name, device) for name in _precisions(opened, precision)]
+    towers = [open_tower(opened, backend, name, device) for name in _precisions(opened, precision)]
     variants = [VariantResult(tower.name, tower.precision, tower.description, []) for tower in towers]
     report = Report(opened.folder.name, opened.manifest.source.name, variants, [])
 
@@ -114,7 +114,8 @@ def _precisions(bundle: Bundle, precision: str | Sequence[str]) -> Sequence[str]
     return precision.split(",") if isinstance(precision, str) else precision
 
 
-def _open(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:
+def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:
+    """As `Encoder.load` would, but a CPU simulates a precision that it cannot run."""
     on_cpu = backend == "cpu" or (backend == "auto" and not device and find_gpu() is None)
     if precision == "auto" or not on_cpu or parse_precision(precision) in PRECISIONS_BY_BACKEND["cpu"]:
         return open_backend(bundle, backend, precision, device)

@@ -171,7 +171,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     levels = np.asarray(image)
     if image.mode == "F" or levels.min() < 0 or levels.max() > 0xFFFF:
         raise ValueError("its 32-bit or floating-point pixels have no known range; save it with 8 or 16 bits")
-    grey = (levels >> 8).astype(np.uint8)
+    grey = np.rint(levels / np.float32(257)).astype(np.uint8)
     if "transparency" in image.info:
         grey[levels == image.info["transparency"]] = 255
     return Image.fromarray(grey)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from visionbridge.bundle.gates import compare_rows, token_errors
+from visionbridge.bundle.limits import has_margin
 from visionbridge.bundle.manifest import Precision, Quantization
 from visionbridge.errors import GateError
 from visionbridge.export.graphs.files import cpu_backend, save_variant
@@ -19,11 +20,13 @@ from visionbridge.export.precision.quantizing import quantize
 from visionbridge.export.precision.ranges import survey
 from visionbridge.export.precision.recipes import FORMATS, Format, choose_recipe
 from visionbridge.export.precision.rounding import round_weights
-from visionbridge.export.precision.search import fewest, has_margin, rank_by_harm
+from visionbridge.export.precision.search import fewest, rank_by_harm
 from visionbridge.export.precision.smoothing import Rounded, smooth
 from visionbridge.progress import task, track
 
 _RANKING_TILES = 2
+# The images set aside are few, and others will be harder, so they may use only this share of the gate's allowance.
+_MARGIN = 0.6
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Quantizer:
                 run = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision).run_whole
                 found = [np.concatenate([run(tile[None]) for tile in tiles]) for tiles, _ in self.trials]
             pairs = (zip(ours, rows, strict=True) for ours, (_, rows) in zip(found, self.trials, strict=True))
-            return all(has_margin(compare_rows(batch, precision)) for batch in pairs), found
+            return all(has_margin(compare_rows(batch, precision), _MARGIN) for batch in pairs), found
 
         enough, found = attempt(every)
         if enough:

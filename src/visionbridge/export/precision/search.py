@@ -9,8 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from visionbridge.bundle.gates import token_errors
-from visionbridge.bundle.limits import limit_of
-from visionbridge.bundle.manifest import GateResult
 from visionbridge.export.graphs.editing import Editor
 from visionbridge.export.graphs.files import open_derived
 from visionbridge.export.precision.linears import Linear
@@ -18,18 +16,6 @@ from visionbridge.export.precision.quantizing import fake_quantize
 from visionbridge.export.precision.recipes import Format
 from visionbridge.export.precision.smoothing import Rounded
 from visionbridge.progress import track
-
-# The images set aside are few, and others will be harder, so they may use only this share of each gate's allowance.
-_MARGIN = 0.6
-
-
-def has_margin(result: GateResult) -> bool:
-    for metric, value in result.metrics.items():
-        if limit := limit_of(result, metric):
-            error, allowed = (1 - value, 1 - limit.bound) if limit.at_least else (value, limit.bound)
-            if error > allowed * _MARGIN:
-                return False
-    return result.passed
 
 
 def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, tiles: np.ndarray) -> list[list[str]]:

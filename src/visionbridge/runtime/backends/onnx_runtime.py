@@ -41,16 +41,25 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
                 f"The installed ONNX Runtime has no CUDA. Run: pip uninstall onnxruntime && {install_line('gpu')}"
             )
         onnxruntime.preload_dlls()
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         providers = [(_CUDA, {"device_id": gpu.index, "use_tf32": 0})]  # TF32 would miss the FP32 gate
     try:
         session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=0)
     except Exception as error:  # its exceptions share no base class
         raise UnavailableError(f"ONNX Runtime cannot load the graph: {summary(error)}") from error
-    if gpu is not None and _CUDA not in session.get_providers():
-        raise UnavailableError(
-            f"ONNX Runtime could not start CUDA, and would run on the CPU. Run: {install_line('gpu')}"
-        )
+    if gpu is not None:
+        refuse_cpu(session)
     return session
+
+
+def refuse_cpu(session: Any) -> None:
+    """Asked for CUDA, ONNX Runtime puts on the CPU whatever it cannot run there, up to the whole graph."""
+    parts = session.get_provider_graph_assignment_info() if _CUDA in session.get_providers() else None
+    if parts is None:
+        raise UnavailableError(f"ONNX Runtime could not start CUDA. Check the driver, and run: {install_line('gpu')}")
+    on_cpu = {node.op_type for part in parts if part.ep_name != _CUDA for node in part.get_nodes()}
+    if heavy := sorted(on_cpu & {"MatMul", "Gemm", "Conv", "Attention", "MultiHeadAttention", "LayerNormalization"}):
+        raise UnavailableError(f"This ONNX Runtime would run {', '.join(heavy)} on the CPU. Upgrade onnxruntime-gpu.")
 
 
 class OnnxRuntimeBackend(Backend):

@@ -12,6 +12,7 @@ from PIL import Image
 
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.limits import has_margin
 from visionbridge.bundle.manifest import GateResult, Geometry, Precision
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError, summary
@@ -26,6 +27,8 @@ from visionbridge.runtime.proving import prove
 
 # Two keep the GPU busy while one call is on the host. More would only take memory.
 _LANES = 2
+# The share of the gate's allowance that the drawn JPEGs may use. Photos move SmolVLM's rows up to twice as far.
+_JPEG_MARGIN = 1 / 3
 
 
 class DeviceBackend(Backend):
@@ -67,16 +70,16 @@ class DeviceBackend(Backend):
                 raise VisionBridgeError(f"CUDA failed on {self.gpu.name}: {summary(error)}") from error
 
     def start(self, bundle: Bundle, gpu_jpeg: bool) -> "DeviceBackend":
-        """Run the probes, and move JPEG decoding to the GPU if this tower's rows stay inside their gate with it."""
+        """Run the probes, and move JPEG decoding to the GPU if this tower's rows stay well inside their gate with it."""
         prove(bundle, self)
         geometry = bundle.manifest.geometry
-        if gpu_jpeg and geometry is not None and self.precision != "fp32" and has_gpu_jpeg():
+        if gpu_jpeg and geometry is not None and self.precision == "fp16" and has_gpu_jpeg():
             self.jpeg_check = self._compare_decoders(geometry)
-            self.gpu_jpeg = self.jpeg_check.passed
+            self.gpu_jpeg = has_margin(self.jpeg_check, _JPEG_MARGIN)
             if self.gpu_jpeg:
                 self.description += ", decoding JPEG with nvImageCodec"
             else:
-                log.warning("JPEG is decoded on the CPU. With nvImageCodec, %s.", self.jpeg_check.failures[0])
+                log.warning("JPEG is decoded on the CPU, since nvImageCodec would move this tower's rows too far.")
         return self
 
     def _take(self) -> DeviceLane:
@@ -96,7 +99,7 @@ class DeviceBackend(Backend):
             source = ImageSource.read(file.getvalue())
             pair = self._rows_of(source, geometry, True), self._rows_of(source, geometry, False)
             results.append(compare_rows([pair], self.precision))
-        return min(results, key=lambda result: (result.passed, result.metrics.get("mean_cosine", 0)))
+        return min(results, key=lambda result: (has_margin(result, _JPEG_MARGIN), result.metrics.get("mean_cosine", 0)))
 
     def _rows_of(self, source: ImageSource, geometry: Geometry, gpu_jpeg: bool) -> np.ndarray:
         with self.lane() as lane:

@@ -1,4 +1,4 @@
-"""Decoding for the GPU: plain JPEGs on it, through nvImageCodec, and everything else on threads into pinned memory."""
+"""Decoding for the GPU: on threads into pinned memory or, for plain JPEGs if it is allowed, on the GPU itself."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
+import simplejpeg
 
 from visionbridge.environment import cores
 from visionbridge.runtime.batching import in_parallel, windows
@@ -22,12 +23,17 @@ _STRIP_PIXELS = 2**20
 @dataclass
 class Decoded:
     source: ImageSource
-    size: tuple[int, int]
-    """Width and height, upright."""
+    stored_size: tuple[int, int]
+    """The width and height of `pixels`."""
     pixels: Array | None
     """`[height, width, 3]`, on the GPU or in pinned memory."""
     orientation: int = 1
     """What is still to be applied to `pixels`."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height, upright."""
+        return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
 
 
 def has_gpu_jpeg() -> bool:
@@ -46,37 +52,47 @@ class Decoder:
         """A few images at a time. Work on a group must be queued on the stream before the next is asked for."""
 
         def start(source: ImageSource) -> Decoded:
-            if gpu_jpeg and (header := plain_jpeg(source)):
-                (width, height), orientation = header
-                return Decoded(source, (height, width) if orientation >= 5 else (width, height), None, orientation)
-            return self._on_host(source)
+            if (header := plain_jpeg(source)) is None:
+                return self._by_policy(source)
+            image = Decoded(source, header[0], None, header[1])
+            return image if gpu_jpeg else self._jpeg_on_host(image)
 
         def weight(image: Decoded) -> int:
-            return max(image.size[0] * image.size[1], _GROUP_PIXELS // _GROUP_IMAGES)
+            return max(image.stored_size[0] * image.stored_size[1], _GROUP_PIXELS // _GROUP_IMAGES)
 
         for group in windows(in_parallel(start, sources), weight, _GROUP_PIXELS):
             if waiting := [image for image in group if image.pixels is None]:
                 self._on_gpu(waiting)
-            # What the GPU declined goes to Pillow, which decodes it or names the fault.
-            yield [self._on_host(image.source) if image.pixels is None else image for image in group]
+            yield [self._jpeg_on_host(image) if image.pixels is None else image for image in group]
 
-    def _on_host(self, source: ImageSource) -> Decoded:
+    def pinned(self, array: np.ndarray) -> np.ndarray:
+        copy = self._empty_pinned(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def _empty_pinned(self, shape: tuple[int, ...], dtype: Any = np.uint8) -> np.ndarray:
+        with cupy.cuda.Device(self._device):  # a worker thread would otherwise start GPU 0
+            return cupyx.empty_pinned(shape, dtype)
+
+    def _jpeg_on_host(self, image: Decoded) -> Decoded:
+        """The same pixels as Pillow's, from the same library, but written in place and with no need of the GIL."""
+        image.pixels = self._empty_pinned((*image.stored_size[::-1], 3))
+        try:
+            simplejpeg.decode_jpeg(image.source.content, buffer=image.pixels, strict=True)
+        except ValueError:  # Pillow then decodes it, or names the fault
+            return self._by_policy(image.source)
+        return image
+
+    def _by_policy(self, source: ImageSource) -> Decoded:
         if isinstance(source.content, np.ndarray):
             return Decoded(source, source.content.shape[1::-1], self.pinned(source.content))
         image = source.decode()
-        with cupy.cuda.Device(self._device):
-            pixels = cupyx.empty_pinned((image.height, image.width, 3), np.uint8)
+        pixels = self._empty_pinned((image.height, image.width, 3))
         # In strips that stay in the cache: several times faster than converting a large image whole.
         rows = max(_STRIP_PIXELS // image.width, 1)
         for top in range(0, image.height, rows):
             pixels[top : top + rows] = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))))
         return Decoded(source, image.size, pixels)
-
-    def pinned(self, array: np.ndarray) -> np.ndarray:
-        with cupy.cuda.Device(self._device):
-            copy = cupyx.empty_pinned(array.shape, array.dtype)
-        copy[...] = array
-        return copy
 
     def _on_gpu(self, images: list[Decoded]) -> None:
         from nvidia import nvimgcodec
@@ -96,6 +112,5 @@ class Decoder:
         kept = [output for output in outputs if output is not None]
         self._outputs[: len(images)] = kept
         for image, output in zip(images, outputs, strict=True):
-            width, height = image.size[:: -1 if image.orientation >= 5 else 1]
-            if output is not None and tuple(output.shape) == (height, width, 3):
+            if output is not None and tuple(output.shape) == (*image.stored_size[::-1], 3):
                 image.pixels = cupy.asarray(output)

@@ -103,6 +103,7 @@ class DeviceLane:
             return rows.get()
         copy = self._rows.empty(rows.shape)
         copy.data.copy_from_device_async(rows.data, rows.nbytes, self.stream)
+        self.stream.synchronize()  # it may go into the cache, where another lane reads it
         return copy
 
     def _passes(self, inputs: Array, empty: Callable[[tuple[int, ...]], Array]) -> Array:

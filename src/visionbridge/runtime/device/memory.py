@@ -57,14 +57,16 @@ class RowsPool:
 
     def empty(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * 4
+        # A few sizes to each doubling, so that blocks are reused and the cache still holds about what it counts.
+        reserved = size + -size % max(_rounded(size) // 16, 1)
         with CAPTURE_LOCK, cupy.cuda.Stream.null:  # one stream for all, since the pool keeps each stream's apart
             if self._issued >= _QUARANTINE_BYTES and (count := len(self._returned)):
                 cupy.cuda.runtime.deviceSynchronize()
                 for _ in range(count):
                     self._returned.popleft()
                 self._issued = 0
-            block = self._pool.malloc(_rounded(size))
-            self._issued += _rounded(size)
+            block = self._pool.malloc(reserved)
+            self._issued += reserved
         lease = _Lease()
         weakref.finalize(lease, self._returned.append, block).atexit = False
         memory = cupy.cuda.UnownedMemory(block.ptr, size, lease, self._device)

@@ -1,0 +1,37 @@
+"""The package as users get it, in new environments outside the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.real
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_cpu_alone_encodes_without_torch_and_the_extras_run_the_main_job(route, tiled, tmp_path):
+    def run(program, *arguments, code=0):
+        done = subprocess.run(
+            [tmp_path / "env/bin" / program, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == code, done.stderr
+        return done.stdout + done.stderr
+
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    location = f"git+{ROOT.as_uri()}"
+    if route == "wheel":
+        run("pip", "wheel", "--no-deps", ROOT)
+        location = next(tmp_path.glob("*.whl")).as_uri()
+    house = ROOT / "examples/house.png"
+
+    run("pip", "install", f"visionbridge[cpu] @ {location}")
+    assert "No module named 'torch'" in run("python", "-c", "import torch", code=1)
+    assert "Wrote 40 rows" in run("visionbridge", "encode", tiled.bundle, house, "--out", "rows.safetensors")
+    assert "Only the probes" in run("visionbridge", "verify", tiled.bundle)
+    assert "visionbridge[export]" in run("export-projector", tiled.checkpoint, "--out", "b", code=2)
+
+    run("pip", "install", f"visionbridge[cpu,export,rtx] @ {location}")
+    assert ".plan" in run("export-projector", "HuggingFaceTB/SmolVLM-256M-Instruct", "--out", "b")
+    assert "for sale" in run("visionbridge", "chat", "b", house, "--prompt", "What does the sign say?").lower()
