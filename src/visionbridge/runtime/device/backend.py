@@ -70,7 +70,7 @@ class DeviceBackend(Backend):
                 raise VisionBridgeError(f"CUDA failed on {self.gpu.name}: {summary(error)}") from error
 
     def start(self, bundle: Bundle, gpu_jpeg: bool) -> "DeviceBackend":
-        """Run the probes, and move JPEG decoding to the GPU if this tower's rows stay well inside their gate with it."""
+        """Run the probes, and decode JPEG on the GPU if this tower's rows then stay well inside their gate."""
         prove(bundle, self)
         geometry = bundle.manifest.geometry
         if gpu_jpeg and geometry is not None and self.precision == "fp16" and has_gpu_jpeg():
