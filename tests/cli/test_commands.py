@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import transformers
+import transformers.exporters
 from safetensors.numpy import load_file
 from support import ENCODER, pictures, reference_rows, relative_error
 
@@ -117,7 +118,10 @@ def test_a_failed_gate_exits_with_1(run, tiled):
 def test_bench_times_each_peer_on_the_same_work(run, tiled):
     done = run("bench", tiled.bundle, "photo.png", "--rounds", 1, "--json")
     rows, resizing, startup = json.loads(done.out)["sections"]
-    assert [entry["name"] for entry in rows["entries"][1:]] == ["transformers", "transformers' ONNX export"]
+    assert [entry["name"] for entry in rows["entries"][1:]] == [
+        "transformers",
+        *["transformers' ONNX export"] * hasattr(transformers.exporters.OnnxConfig, "ort_fusions"),
+    ]
     assert all(entry["remark"].endswith("1.000000") for entry in rows["entries"][1:])
     assert "inside the pixel gate" in resizing["entries"][0]["remark"]
     assert all("peak memory" in entry["remark"] for entry in startup["entries"])

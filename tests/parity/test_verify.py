@@ -105,7 +105,8 @@ def test_swapped_channels_in_the_preprocessing(llava, monkeypatch):
 def test_a_wrong_resize_filter(tiled, bundle):
     manifest = Bundle.open(bundle).manifest
     seal(
-        bundle, msgspec.structs.replace(manifest, geometry=msgspec.structs.replace(manifest.geometry, filter="bicubic"))
+        bundle,
+        msgspec.structs.replace(manifest, geometry=msgspec.structs.replace(manifest.geometry, filter="bilinear")),
     )
     assert "first stage that fails is pixels" in fault_of(verify(bundle))
 

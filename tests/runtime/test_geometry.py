@@ -12,7 +12,7 @@ from visionbridge import VisionBridgeError
 from visionbridge.bundle.gates import compare_pixels
 from visionbridge.bundle.manifest import FixedSize
 from visionbridge.export.families import idefics3
-from visionbridge.export.processors import fixed_size
+from visionbridge.export.processors import fixed_size, has_lanczos
 from visionbridge.export.reference import Reference
 from visionbridge.runtime.drawings import scene
 from visionbridge.runtime.geometry import plan_image
@@ -21,7 +21,8 @@ from visionbridge.runtime.tiling import make_tiles
 
 def tiled(longest, side=32, **settings):
     sizes = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": side}}
-    return transformers.Idefics3ImageProcessor(**sizes, **settings), idefics3.geometry
+    resample = Image.Resampling.LANCZOS if has_lanczos() else Image.Resampling.BICUBIC
+    return transformers.Idefics3ImageProcessor(**sizes, resample=resample, **settings), idefics3.geometry
 
 
 def fixed(name, size, crop=None, **settings):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from visionbridge.export.processors import has_lanczos
@@ -73,9 +74,15 @@ def idefics3(
     config = getattr(transformers, f"{family}Config")(
         vision_config=encoder, scale_factor=shuffle, **_language(words, hidden)
     )
-    images = getattr(transformers, f"{family}ImageProcessor{'' if has_lanczos() else 'Pil'}")(
-        size={"longest_edge": longest_edge}, max_image_size={"longest_edge": side}
-    )
+    settings: dict[str, Any] = {"size": {"longest_edge": longest_edge}, "max_image_size": {"longest_edge": side}}
+    name = f"{family}ImageProcessor"
+    if not has_lanczos():
+        # Pillow's processor has Lanczos, but on a tiny tile its rounding alone can exceed the pixel gate.
+        if side > 64:
+            name += "Pil"
+        else:
+            settings["resample"] = Image.Resampling.BICUBIC
+    images = getattr(transformers, name)(**settings)
     videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}
     rows = (side // encoder["patch_size"] // shuffle) ** 2
     processor = getattr(transformers, f"{family}Processor")(

@@ -38,10 +38,12 @@ class Normalization:
 
 def load_processor(checkpoint: Checkpoint) -> Any:
     processor = checkpoint.load(AutoProcessor, "the processor")
-    images = getattr(processor, "image_processor", None)
-    if getattr(images, "resample", None) == Image.Resampling.LANCZOS and not has_lanczos():
-        # The torchvision backend would resize bicubically instead, which is not what the model was trained on.
-        processor.image_processor = checkpoint.load(AutoImageProcessor, "the image processor", backend="pil")
+    if hasattr(processor, "image_processor"):
+        # The default depends on transformers' version. Without Lanczos, torchvision would resize bicubically instead.
+        pillow = processor.image_processor.resample == Image.Resampling.LANCZOS and not has_lanczos()
+        backend = "pil" if pillow else "torchvision"
+        if processor.image_processor.backend != backend:
+            processor.image_processor = checkpoint.load(AutoImageProcessor, "the image processor", backend=backend)
     return processor
 
 
@@ -79,7 +81,10 @@ def unsupported(setting: str, value: object) -> VisionBridgeError:
 
 
 def size_of(setting: Any) -> dict[str, int]:
-    return {name: value for name, value in dict(setting or {}).items() if value is not None}
+    size = {name: value for name, value in dict(setting or {}).items() if value is not None}
+    if not all(isinstance(value, int) and value > 0 for value in size.values()):
+        raise VisionBridgeError(f"The image processor's sizes must be positive whole numbers, not {size}.")
+    return size
 
 
 def filter_of(images: Any) -> Filter:

@@ -34,6 +34,8 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # On x86 without VNNI the usual INT8 kernel saturates. This picks an exact one there, and changes nothing elsewhere.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    # Our graphs say which products are integer. Left to guess, it fuses FP8 Q/DQ into an operator that has no FP8.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     providers: list[Any] = ["CPUExecutionProvider"]
     if gpu is not None:
         if _CUDA not in onnxruntime.get_available_providers():
