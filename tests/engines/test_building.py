@@ -13,6 +13,7 @@ from visionbridge.engines.gpu import Gpu, find_gpu
 from visionbridge.engines.library import find_library
 from visionbridge.engines.loading import choose_engine
 from visionbridge.engines.profiles import find_profile, make_profiles
+from visionbridge.errors import UnavailableError
 from visionbridge.runtime import build_engine
 
 pytestmark = pytest.mark.skipif(find_gpu() is not None, reason="about building with no GPU")
@@ -69,6 +70,12 @@ def test_limits_are_in_tiles_and_image_tokens(tiled):
 def test_the_profile_with_the_largest_batch_is_chosen():
     profiles = Profile((1, 1), (1, 1), (2, 900)), Profile((1, 1), (1, 1), (16, 100))
     assert [find_profile(profiles, (tokens,)) for tokens in (100, 101, 901)] == [1, 0, None]
+
+
+def test_a_gpu_that_cuda_cannot_start_on_is_reported_as_unavailable(bundle, monkeypatch):
+    monkeypatch.setattr("visionbridge.runtime.building.find_gpu", lambda: Gpu(0, "A100", "sm80"))
+    with pytest.raises(UnavailableError, match="CUDA 13 cannot start on this A100"):
+        build_engine(bundle)
 
 
 def test_an_unknown_target_lists_the_known_ones(bundle):

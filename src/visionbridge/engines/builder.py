@@ -9,8 +9,8 @@ from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Engine, Precision, Profile
 from visionbridge.engines.gpu import Gpu
 from visionbridge.engines.library import Library, find_library, logged_errors
-from visionbridge.environment import cache_dir
-from visionbridge.errors import VisionBridgeError
+from visionbridge.environment import cache_dir, install_line
+from visionbridge.errors import UnavailableError, VisionBridgeError
 
 PORTABLE = "portable"
 """TensorRT-RTX's default: any GPU that it supports, from Ampere on."""
@@ -40,16 +40,24 @@ def build_plan(
                 _configure_rtx(library.trt, config, target, gpu)
             plan = memoryview(loaders.engine_bytes_from_network((builder, network, parser), config, timings))
         except PolygraphyException as error:
-            raise VisionBridgeError(f"{library} cannot build the {precision} engine for {target}: {errors}") from error
+            failure = f"{library} cannot build the {precision} engine for {target}: {errors}"
+            if library.is_rtx and target not in _rtx_targets(library):
+                fix = f"It does not list this GPU. Run: {install_line('tensorrt')}"
+                raise UnavailableError(f"{failure} {fix}") from error
+            raise VisionBridgeError(failure) from error
     # A name of its own, so that the engine it supersedes stays whole until the manifest is replaced.
     file = f"{precision}-{target}-{hashlib.sha256(plan).hexdigest()[:8]}.plan"
     return Engine(file, precision, library.name, library.version, target, profiles), plan
 
 
+def _rtx_targets(library: Library) -> list[str]:
+    return [PORTABLE, *(name.lower() for name in library.trt.ComputeCapability.__members__ if name[:2] == "SM")]
+
+
 def _choose_target(library: Library, precision: Precision, target: str | None, gpu: Gpu | None) -> str:
     known = [] if gpu is None else [gpu.target]
     if library.is_rtx:
-        known += [PORTABLE, *(name.lower() for name in library.trt.ComputeCapability.__members__ if name[:2] == "SM")]
+        known += _rtx_targets(library)
     if target is None:
         # FP8 needs Ada or newer, so it cannot be portable.
         return "sm89" if precision == "fp8" and gpu is None else known[0]
@@ -64,7 +72,7 @@ def _configure_rtx(trt: Any, config: Any, target: str, gpu: Gpu | None) -> None:
         config.num_compute_capabilities = 1
         name = "CURRENT" if gpu is not None and target == gpu.target else target.upper()
         if not config.set_compute_capability(getattr(trt.ComputeCapability, name), 0):
-            raise VisionBridgeError(f"TensorRT-RTX refuses the target {target}.")
+            raise UnavailableError(f"TensorRT-RTX refuses the target {target}.")
 
 
 def _allow_unfusable_attention(trt: Any, network: Any) -> None:

@@ -1,11 +1,11 @@
 """Generation with a transformers model from a bundle's rows. The model's own tower is never loaded or run."""
 
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast, TextStreamer
 
 from visionbridge.bundle.folder import PathLike
@@ -44,12 +44,16 @@ def load_tokenizer(encoder: Encoder) -> Any:
     """The bundle's tokenizer and chat template."""
     text = encoder.text
     template = text.chat_template and encoder.bundle.checked(text.chat_template).read_text("utf-8")
-    return _tokenizer(encoder.bundle.checked(text.tokenizer), template, tuple(text.special_tokens.items()))
+    return _tokenizer(
+        encoder.bundle.checked(text.tokenizer).read_text("utf-8"), template, tuple(text.special_tokens.items())
+    )
 
 
-@cache
-def _tokenizer(file: Path, template: str | None, special_tokens: tuple[tuple[str, str], ...]) -> Any:
-    return PreTrainedTokenizerFast(tokenizer_file=str(file), chat_template=template, **dict(special_tokens))
+@lru_cache(maxsize=2)
+def _tokenizer(saved: str, template: str | None, special_tokens: tuple[tuple[str, str], ...]) -> Any:
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(saved), chat_template=template, **dict(special_tokens)
+    )
 
 
 def model_inputs(model: Any, encoder: Encoder, prompt: Prompt, features: Features) -> dict[str, torch.Tensor]:

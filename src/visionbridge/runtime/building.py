@@ -1,6 +1,6 @@
 """Builds an engine, runs it if there is a GPU that can, and adds it to its bundle."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import msgspec
 
@@ -8,12 +8,13 @@ from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Engine, parse_precision
 from visionbridge.bundle.writing import add_engine
 from visionbridge.engines.builder import build_plan
-from visionbridge.engines.gpu import Gpu, find_gpu, require_gpu
+from visionbridge.engines.gpu import find_gpu, require_gpu
 from visionbridge.engines.library import find_library
 from visionbridge.engines.loading import differences
 from visionbridge.engines.profiles import make_profiles
 from visionbridge.errors import UnavailableError
 from visionbridge.progress import log, task
+from visionbridge.runtime.device.selection import using
 
 
 def build_engine(
@@ -32,7 +33,7 @@ def build_engine(
     opened, wanted = Bundle.open(bundle), parse_precision(precision)
     profiles = make_profiles(opened.manifest, max_batch, max_tokens)
     library, gpu = find_library(), require_gpu(device) if device else find_gpu()
-    with task(f"Building the {wanted} engine with {library}"), _current(gpu):
+    with task(f"Building the {wanted} engine with {library}"), using(gpu) if gpu else nullcontext():
         engine, plan = build_plan(opened, wanted, profiles, target, gpu)
     if gpu is not None and not differences(engine, library, gpu):
         from visionbridge.runtime.backends.tensorrt import start_engine
@@ -45,11 +46,3 @@ def build_engine(
             log.warning("The engine was built, but not run. %s", error)
     add_engine(opened.folder, engine, plan)
     return engine
-
-
-def _current(gpu: Gpu | None) -> AbstractContextManager[object]:
-    if gpu is None:
-        return nullcontext()
-    import cupy
-
-    return cupy.cuda.Device(gpu.index)

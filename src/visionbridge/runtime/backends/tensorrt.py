@@ -18,12 +18,13 @@ from visionbridge.runtime.device.backend import DeviceBackend
 from visionbridge.runtime.device.graphs import RecurringShapes
 from visionbridge.runtime.device.lane import Pass
 from visionbridge.runtime.device.memory import CAPTURE_LOCK, allocate
+from visionbridge.runtime.device.selection import using
 
 
 def start_engine(bundle: Bundle, record: Engine, plan: bytes | memoryview, gpu: Gpu, gpu_jpeg: bool) -> DeviceBackend:
     """Load an engine, and run its probes."""
     library, rebuild = find_library(), build_command(bundle, record.precision)
-    with cupy.cuda.Device(gpu.index):
+    with using(gpu):
         engine = LoadedEngine(record, plan, library, gpu, f"Run: {rebuild}")
         runner = partial(EngineRunner, engine, bundle.manifest, rebuild)
         backend = DeviceBackend("tensorrt", record.precision, str(library), gpu, runner, partial(_max_batch, record))

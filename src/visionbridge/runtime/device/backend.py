@@ -74,7 +74,11 @@ class DeviceBackend(Backend):
         prove(bundle, self)
         geometry = bundle.manifest.geometry
         if gpu_jpeg and geometry is not None and self.precision == "fp16" and has_gpu_jpeg():
-            self.jpeg_check = self._compare_decoders(geometry)
+            try:
+                self.jpeg_check = self._compare_decoders(geometry)
+            except (ImportError, RuntimeError) as error:
+                log.warning("JPEG is decoded on the CPU, since nvImageCodec failed: %s", summary(error))
+                return self
             self.gpu_jpeg = has_margin(self.jpeg_check, _JPEG_MARGIN)
             if self.gpu_jpeg:
                 self.description += ", decoding JPEG with nvImageCodec"
