@@ -109,7 +109,7 @@ def test_8_bit_variants_are_inside_their_gates_and_build_with_fused_attention(na
     for precision in "int8", "fp8":
         assert set(types_of(bundle, precision, "MatMul") + types_of(bundle, precision, "Attention")) == {"FLOAT16"}
     runtime = ir.load(bundle.folder / bundle.variant("int8").runtime_graph).graph
-    assert "MatMul" not in {node.op_type for node in runtime}
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in runtime) == bundle.variant("int8").quantization.layers
 
     images, encoder = pictures((300, 200), (90, 400)), Encoder.load(bundle.folder, "cpu", "int8")
     pairs = [
@@ -119,28 +119,34 @@ def test_8_bit_variants_are_inside_their_gates_and_build_with_fused_attention(na
     assert not compare_rows(pairs, "fp32").passed
 
 
-class Spiky(nn.Module):
-    """Three layers. One token of the middle one's input is far louder than the others, in channels that all matter."""
+class Hard(nn.Module):
+    """Three layers. The middle one's input has a loud token, or a loud part that its weights cancel."""
 
-    def __init__(self, loudness):
+    def __init__(self, token=1.0, cancelled=0.0):
         super().__init__()
-        self.patches, self.layers = (
-            nn.Conv2d(3, 64, 8, 8),
-            nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(3)),
-        )
-        self.register_buffer("gain", torch.tensor([loudness] + [1.0] * 15)[:, None])
+        self.patches = nn.Conv2d(3, 64, 8, 8)
+        self.layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(3))
+        direction = torch.randn(64).sign() / 8
+        self.layers[1].weight -= torch.outer(self.layers[1].weight @ direction, direction)
+        self.register_buffer("gain", torch.tensor([token] + [1.0] * 15)[:, None])
+        self.register_buffer("direction", direction * cancelled)
 
     def forward(self, pixels):
-        tokens = nn.functional.layer_norm(self.patches(pixels).flatten(2).transpose(1, 2), [64])
-        hidden = self.layers[0](tokens) * self.gain
-        return self.layers[2](self.layers[1](hidden) / self.gain)
+        hidden = self.layers[0](nn.functional.layer_norm(self.patches(pixels).flatten(2).transpose(1, 2), [64]))
+        return self.layers[2](self.layers[1](hidden * self.gain + hidden[..., :1] * self.direction) / self.gain)
+
+
+def test_one_loud_token_does_not_set_the_step_for_the_rest(calibration, tmp_path):
+    options = {"precision": "int8", "calibration": calibration, "image_size": 32, "mean": 0.5, "std": 0.5}
+    bundle = export_modules(Hard(token=200.0), nn.Identity(), tmp_path / "b", **options)
+    assert bundle.variant("int8").quantization.float_layers == 0
 
 
 def test_the_search_keeps_just_the_layer_at_fault_in_float(calibration, tmp_path):
     options = {"precision": "int8", "calibration": calibration, "image_size": 32, "mean": 0.5, "std": 0.5}
-    bundle = export_modules(Spiky(200.0), nn.Identity(), tmp_path / "b", **options)
+    bundle = export_modules(Hard(cancelled=2000.0), nn.Identity(), tmp_path / "b", **options)
     graph = ir.load(bundle.folder / "int8.onnx").graph
-    products = [node for node in graph if node.op_type == "MatMul"]
+    products = [node for node in graph if node.op_type == "MatMul" and "linear" in node.name]
     assert [node.inputs[1].producer() is not None for node in products] == [True, False, True]
     assert bundle.variant("int8").quantization.float_layers == 1
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.gates import PixelComparison, RowComparison, compare_rows, token_errors
-from visionbridge.bundle.manifest import GateResult
+from visionbridge.bundle.manifest import GateResult, Precision
 from visionbridge.export.language import compare_prompts
 from visionbridge.export.subject import ImageSubject
 from visionbridge.export.taps import compare_taps
@@ -27,6 +27,7 @@ from visionbridge.runtime.images import ImageInput, ImageSource
 from visionbridge.runtime.prompts import Prompter
 
 _SAMPLED_TILES = 3
+_FP32_DRIFT = 5e-5  # relative; a sound block of SmolVLM reaches a quarter of it
 _PICTURE_SIDE = 640
 
 
@@ -79,7 +80,7 @@ class Comparison:
             if self._examiner is not None:
                 result.gates += self._examiner.gates(contender.tally, tower.precision, tower.simulated)
             if not rows.passed or self._keep_pictures:
-                result.layers = self._layers(contender)
+                result.layers = self._layers(contender, failed=not rows.passed)
 
     def _add(self, name: str, source: ImageSource) -> None:
         reference, image = self._subject.reference, source.decode()
@@ -142,7 +143,7 @@ class Comparison:
         images = [scene(300, 200, 0), scene(90, 700, 1)]
         return [compare_prompts(language, prompter, self._geometry, self._bundle.manifest.rows_per_tile, images)]
 
-    def _layers(self, contender: _Contender) -> list[LayerResult]:
+    def _layers(self, contender: _Contender, failed: bool) -> list[LayerResult]:
         precision, tile = contender.encoder.precision, contender.worst[1]
         if tile is None:
             return []
@@ -153,11 +154,17 @@ class Comparison:
             LayerResult(
                 tap.module if tap.side == "output" else f"the input of {tap.module}",
                 max(1 - gate.metrics["mean_cosine"], 0) if gate.metrics else None,
-                # A block has far more tokens than the gate on the worst one was made for.
-                any(not failure.startswith("worst_cosine") for failure in gate.failures),
+                failed and _diverges(gate, precision),
             )
             for tap, gate in results
         ]
+
+
+def _diverges(block: GateResult, precision: Precision) -> bool:
+    """By its tokens as a whole: a block has far more of them than the limits on the worst one were made for."""
+    if precision == "fp32" and block.metrics:
+        return max(math.sqrt(2 * max(1 - block.metrics["mean_cosine"], 0)), block.metrics["norm_error"]) > _FP32_DRIFT
+    return any(not failure.startswith("worst_cosine") for failure in block.failures)
 
 
 def _features(rows: np.ndarray, grid: tuple[int, int]) -> ImageFeatures:

@@ -59,8 +59,8 @@ def _variant(variant: VariantResult, pictures: list[list[bytes]]) -> str:
     scale = max([_FLOOR, *errors])
     if errors:
         parts.append(
-            '<h3>Error by token</h3><p class="quiet">Magenta shows 1 &minus; cosine, and is strongest at '
-            f"{scale:.2g}. Tiles that were not compared are greyed.</p>"
+            '<h3>Error by token</h3><p class="quiet">Magenta grows with the angle between the rows, up to '
+            f"1 &minus; cosine = {scale:.2g}. Tiles that were not compared are greyed.</p>"
         )
     parts += [_image(image, files, scale) for image, files in zip(variant.images, pictures, strict=False)]
     return "".join(parts)
@@ -125,6 +125,6 @@ def _overlay(image: ImageResult, first: int, grid: tuple[int, int], scale: float
                 y, x = (corner + step / side for corner, step in zip((top, left), divmod(token, side), strict=True))
                 cells.append(
                     f'<rect x="{x:.4f}" y="{y:.4f}" width="{1 / side:.4f}" height="{1 / side:.4f}" '
-                    f'opacity="{0.85 * error / scale:.2f}"><title>{error:.1e}</title></rect>'
+                    f'opacity="{0.85 * math.sqrt(error / scale):.2f}"><title>{error:.1e}</title></rect>'
                 )
     return f'<svg viewBox="0 0 {grid[1]} {grid[0]}" preserveAspectRatio="none">{"".join(cells)}</svg>'

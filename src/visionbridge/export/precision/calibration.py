@@ -23,7 +23,7 @@ _TILES_PER_IMAGE = 2
 _SET_ASIDE = 4  # one image in this many
 _BLANK_LEVELS = 2.0
 _WIDEST_MOMENTS = 5120
-_TYPICAL_TOKENS, _EXTREME_TOKENS = 1024, 512
+_TYPICAL_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,13 @@ def sample_tiles(folder: PathLike, geometry: Geometry) -> Calibration:
 
 
 class Activations:
-    """What one group of linear layers was fed, in constant memory. Each array ends in the layer's input width."""
+    """What one group of linear layers was fed, in constant memory."""
 
     def __init__(self, tiles: int) -> None:
         self._tiles = tiles
         self._random = np.random.default_rng(0)
         self._typical: list[np.ndarray] = []
-        self._extreme: list[np.ndarray] = []
-        self.low: np.ndarray = np.array(np.inf, np.float32)
-        self.high: np.ndarray = np.array(-np.inf, np.float32)
+        self.peak: np.ndarray = np.zeros((), np.float32)
         self._sum: np.ndarray = np.zeros((), np.float32)
         self._products: np.ndarray | None = None
         self._origin: np.ndarray | None = None
@@ -77,11 +75,8 @@ class Activations:
     def add(self, values: np.ndarray) -> None:
         tokens = values.reshape(-1, values.shape[-1])
         self.tokens = len(tokens)
-        self.low, self.high = np.minimum(self.low, tokens.min(0)), np.maximum(self.high, tokens.max(0))
+        self.peak = np.maximum(self.peak, np.abs(tokens).max())
         self._typical.append(tokens[self._random.permutation(len(tokens))[: -(-_TYPICAL_TOKENS // self._tiles)]])
-        # A few tokens of a tower are many times larger than the rest, and a random sample would miss them.
-        sizes = np.square(tokens - tokens.mean(0)).sum(1)
-        self._extreme.append(tokens[np.argsort(-sizes)[: -(-_EXTREME_TOKENS // self._tiles)]])
         if tokens.shape[1] <= _WIDEST_MOMENTS:
             # Summed about a point near the mean, or float32 would lose a small spread beside a large offset.
             self._origin = tokens.mean(0) if self._origin is None else self._origin
@@ -101,10 +96,6 @@ class Activations:
     @property
     def typical(self) -> np.ndarray:
         return np.concatenate(self._typical)
-
-    @property
-    def extreme(self) -> np.ndarray:
-        return np.concatenate(self._extreme)
 
 
 def observe(graph: Path, tiles: np.ndarray) -> dict[str, Activations]:

@@ -5,24 +5,37 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from visionbridge.export.graphs.editing import Editor
+from visionbridge.export.graphs.editing import Editor, readers
 from visionbridge.export.precision.linears import Linear
 from visionbridge.export.precision.recipes import Format
 from visionbridge.export.precision.smoothing import Rounded
 
+_SMALLEST_SIZE = 2.0**-12
 
-def fake_quantize(editor: Editor, value: ir.Value, step: float, format: Format) -> ir.Value:
+
+def fake_quantize(
+    editor: Editor, value: ir.Value, step: float | None, format: Format
+) -> tuple[ir.Value, ir.Value | None]:
+    """`value` rounded; or with no `step`, each token rounded after division by its size, and those sizes.
+
+    Q/DQ has one step for a whole tensor, which a tower's few huge tokens would set for all the rest. A token's size
+    passes through a linear layer unchanged, so it is taken out before and put back after.
+    """
     assert value.dtype is not None
-    grid = editor.constant(np.array(step, value.dtype.numpy())), editor.constant(np.zeros((), format.dtype.numpy()))
-    return editor.add(
-        "DequantizeLinear", [editor.add("QuantizeLinear", [value, *grid], format.dtype), *grid], value.dtype
-    )
+    dtype, sizes = value.dtype, None
+    if step is None:
+        peaks = editor.add("ReduceMax", [editor.add("Abs", [value]), editor.constant(np.array([-1]))])
+        sizes = editor.add("Max", [peaks, editor.constant(np.array(_SMALLEST_SIZE, dtype.numpy()))])
+        value, step = editor.add("Div", [value, sizes]), float(format.steps(np.ones(())))
+    grid = editor.constant(np.array(step, dtype.numpy())), editor.constant(np.zeros((), format.dtype.numpy()))
+    levels = editor.add("QuantizeLinear", [value, *grid], format.dtype)
+    return editor.add("DequantizeLinear", [levels, *grid], dtype), sizes
 
 
 def quantize(model: ir.Model, layers: Mapping[str, Rounded], format: Format) -> ir.Model:
     """In place, on a graph that was smoothed for these `MatMul` nodes. Each keeps the float type that it has."""
     editor = Editor(model, "quantized")
-    inputs: dict[ir.Value, ir.Value] = {}
+    inputs: dict[ir.Value, tuple[ir.Value, ir.Value | None]] = {}
     for linear in [Linear(node) for node in model.graph if node.name in layers]:
         value, layer = linear.input, layers[str(linear.matmul.name)]
         assert value.dtype is not None
@@ -33,6 +46,11 @@ def quantize(model: ir.Model, layers: Mapping[str, Rounded], format: Format) -> 
         steps = np.maximum(sizes[0] / np.maximum(sizes[1], 1e-30), np.finfo(np.float16).smallest_subnormal)
         parts = layer.levels, steps.astype(value.dtype.numpy()), format.round(np.zeros_like(steps))
         restored = editor.add("DequantizeLinear", list(map(editor.constant, parts)), value.dtype, axis=1)
-        linear.matmul.replace_input_with(0, inputs[value])
+        rounded, token_sizes = inputs[value]
+        linear.matmul.replace_input_with(0, rounded)
         linear.matmul.replace_input_with(1, restored)
+        if token_sizes is not None:
+            product = linear.matmul.outputs[0]
+            uses = readers(product)
+            editor.redirect(product, editor.add("Mul", [product, token_sizes]), uses, take_name=True)
     return editor.finish()

@@ -12,9 +12,7 @@ BLOCK = 64
 HADAMARD = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
 """`[BLOCK, BLOCK]`, its own inverse, and exact in FP16."""
 # How much of the channels' unevenness moves from the activations into the weights.
-_STRENGTHS = 0.35, 0.5, 0.65, 0.8
-# A rotation is one more pass over the activations, so it must cut the squared error this many times.
-_ROTATION_GAIN = 3.0
+_STRENGTHS = 0.2, 0.35, 0.5, 0.65, 0.8
 # Over the largest value that calibration saw.
 _FP8_HEADROOM = 2.0
 
@@ -43,7 +41,8 @@ class Recipe:
     shift: np.ndarray
     scale: np.ndarray
     rotated: bool
-    step: float = 0.0
+    step: float | None = None
+    """None for a step of each token's own, which its largest value sets."""
 
     def inputs(self, values: np.ndarray) -> np.ndarray:
         return self._rotate((values - self.shift) / self.scale)
@@ -63,35 +62,25 @@ class Recipe:
 
 def choose_recipe(seen: Activations, weight: np.ndarray, format: Format) -> Recipe:
     """`weight` is the group's weights side by side, `[inputs, outputs]`."""
-    typical, extreme = seen.typical, seen.extreme
-    mean, importance = typical.mean(0), _floored(np.sqrt(np.square(weight).mean(1)))
-
-    def assess(shift: np.ndarray, spread: np.ndarray, strength: float, rotated: bool) -> tuple[float, Recipe]:
-        scale = _floored(spread) ** strength / importance ** (1 - strength)
-        recipe = Recipe(shift, (scale / np.median(scale)).astype(np.float32), rotated)
-        inputs, weights = recipe.inputs(typical), recipe.weights(weight)
-        limits = extreme if rotated else np.stack([seen.low, seen.high])
-        step = format.steps(max(np.abs(inputs).max(), np.abs(recipe.inputs(limits)).max()))
-        # Rounding adds noise in proportion to the square of its step.
-        error = step**2 * np.square(weights).sum()
-        error += np.square(inputs).mean(0).sum() * np.square(format.steps(np.abs(weights).max(0))).sum()
-        return float(error), Recipe(shift, recipe.scale, rotated, float(step))
-
+    typical = seen.typical
+    mean, spread = typical.mean(0), _floored(typical.std(0))
     if not format.dtype.is_integer():
-        # Floating point has the same relative error at any size, so evening the channels out gains it nothing.
-        peak = np.maximum(seen.high, -seen.low).max()
-        return Recipe(np.zeros_like(mean), np.ones_like(mean), False, float(format.steps(peak * _FP8_HEADROOM)))
-    middle = (seen.low + seen.high) / 2
-    candidates = [
-        assess(shift, np.maximum(seen.high - shift, shift - seen.low), strength, False)
-        for shift in (mean, middle)
-        for strength in _STRENGTHS
-    ]
-    if len(weight) % BLOCK == 0:
-        spread = np.sqrt(np.square(np.concatenate([typical, extreme]) - mean).mean(0))
-        rotations = [assess(mean, spread, strength, True) for strength in _STRENGTHS]
-        candidates += [(error * _ROTATION_GAIN, recipe) for error, recipe in rotations]
-    return min(candidates, key=lambda candidate: candidate[0])[1]
+        # Floating point has the same relative error at any size, so evening out channels or tokens gains it nothing.
+        return Recipe(np.zeros_like(mean), np.ones_like(mean), False, float(format.steps(seen.peak * _FP8_HEADROOM)))
+
+    def noise(recipe: Recipe) -> float:
+        """Rounding adds it in proportion to the square of its step."""
+        inputs, weights = recipe.inputs(typical), recipe.weights(weight)
+        from_inputs = np.square(np.abs(inputs).max(1) / format.largest).mean() * np.square(weights).sum()
+        from_weights = np.square(inputs).mean(0).sum() * np.square(format.steps(np.abs(weights).max(0))).sum()
+        return float(from_inputs + from_weights)
+
+    importance = _floored(np.sqrt(np.square(weight).mean(1)))
+    scales = [spread**strength / importance ** (1 - strength) for strength in _STRENGTHS]
+    rotations = (False,) if len(weight) % BLOCK else (False, True)
+    return min(
+        (Recipe(mean, scale / np.median(scale), rotated) for rotated in rotations for scale in scales), key=noise
+    )
 
 
 def _floored(sizes: np.ndarray) -> np.ndarray:

@@ -31,7 +31,8 @@ def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, til
     model.graph.inputs.append(switches)
     for index, (value, nodes) in enumerate(groups.items()):
         switch = editor.add("Gather", [switches, editor.constant(np.int64(index))])
-        rounded = fake_quantize(editor, value, layers[str(nodes[0].name)].recipe.step, format)
+        rounded, sizes = fake_quantize(editor, value, layers[str(nodes[0].name)].recipe.step, format)
+        rounded = rounded if sizes is None else editor.add("Mul", [rounded, sizes])
         chosen = editor.add("Where", [switch, rounded, value], value.dtype)
         for node in nodes:
             node.replace_input_with(0, chosen)
