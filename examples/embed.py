@@ -11,7 +11,7 @@ llm, tokenizer = load_llm(encoder), load_tokenizer(encoder)
 
 features = encoder.encode([Path(__file__).with_name("house.png")], on_device=True)
 turns = [
-    [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What does the sign say?"}]}],
+    [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What colour is the house?"}]}],
     [{"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]}],
 ]
 prompt = encoder.prompt(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False), features)

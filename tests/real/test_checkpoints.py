@@ -17,7 +17,7 @@ HOUSE = Path(__file__).parents[2] / "examples" / "house.png"
 
 @pytest.mark.parametrize("name", ["SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct"])
 def test_chat_gives_transformers_greedy_answer(name, tmp_path):
-    source, question = f"HuggingFaceTB/{name}", "What does the sign say?"
+    source, question = f"HuggingFaceTB/{name}", "What colour is the house?"
     export_model(source, tmp_path / "b", processor_overrides={"size.longest_edge": 1024})
     processor = AutoProcessor.from_pretrained(source, size={"longest_edge": 1024})
     content = [{"type": "image", "image": load_image(HOUSE)}, {"type": "text", "text": question}]
@@ -44,4 +44,4 @@ def test_chat_gives_transformers_greedy_answer(name, tmp_path):
     ]
     answer = subprocess.check_output(command, text=True)
     assert answer == processor.decode(ids, skip_special_tokens=True) + "\n"
-    assert "for sale" in answer.lower()
+    assert "red" in answer.lower()

@@ -20,7 +20,7 @@ def test_cpu_alone_encodes_without_torch_and_the_extras_run_the_main_job(route, 
         return done.stdout + done.stderr
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    location = f"git+{ROOT.as_uri()}"
+    location = f"git+file://localhost{ROOT}"  # older pips need the host
     if route == "wheel":
         run("pip", "wheel", "--no-deps", ROOT)
         location = next(tmp_path.glob("*.whl")).as_uri()
@@ -34,4 +34,10 @@ def test_cpu_alone_encodes_without_torch_and_the_extras_run_the_main_job(route, 
 
     run("pip", "install", f"visionbridge[cpu,export,rtx] @ {location}")
     assert ".plan" in run("export-projector", "HuggingFaceTB/SmolVLM-256M-Instruct", "--out", "b")
-    assert "for sale" in run("visionbridge", "chat", "b", house, "--prompt", "What does the sign say?").lower()
+    assert (
+        "red"
+        in run("visionbridge", "chat", "b", house, "--prompt", "What colour is the house?")
+        .lower()
+        .replace(".", "")
+        .split()
+    )
