@@ -78,9 +78,9 @@ def generate(model: Any, encoder: Encoder, prompt: Prompt, features: Features, *
     return model.generate(input_ids=ids, **inputs, **options)
 
 
-def chat_text(encoder: Encoder, question: str, images: int) -> tuple[str, bool]:
-    """One user turn, images first, as the chat template gives it; and whether the tokenizer must add its own tokens."""
-    tokenizer, placeholder = load_tokenizer(encoder), encoder.text.placeholder
+def chat_prompt(encoder: Encoder, question: str, features: Sequence[ImageFeatures]) -> Prompt:
+    """One user turn, images first, as the chat template gives it."""
+    tokenizer, placeholder, images = load_tokenizer(encoder), encoder.text.placeholder, len(features)
     if placeholder in question:
         raise VisionBridgeError(f"Leave {placeholder} out of the question: the images are put before it.")
     text = f"{placeholder}\n" * images + question
@@ -90,11 +90,7 @@ def chat_text(encoder: Encoder, question: str, images: int) -> tuple[str, bool]:
         content = parts if encoder.manifest.source.tower_modules else text
         turn = [{"role": "user", "content": content}]
         text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return text, tokenizer.bos_token is None or not text.startswith(tokenizer.bos_token)
-
-
-def chat_prompt(encoder: Encoder, question: str, features: Sequence[ImageFeatures]) -> Prompt:
-    text, add_special_tokens = chat_text(encoder, question, len(features))
+    add_special_tokens = tokenizer.bos_token is None or not text.startswith(tokenizer.bos_token)
     return encoder.prompt(text, features, add_special_tokens=add_special_tokens)
 
 

@@ -17,7 +17,7 @@ from visionbridge.runtime.geometry import plan_image
 from visionbridge.runtime.images import find_images, load_image
 from visionbridge.runtime.tiling import make_tiles
 
-FEWEST_IMAGES = 8
+_FEWEST_IMAGES = 8
 _MOST_IMAGES, _MOST_OPENED = 32, 256
 _TILES_PER_IMAGE = 2
 _SET_ASIDE = 4  # one image in this many
@@ -48,9 +48,9 @@ def sample_tiles(folder: PathLike, geometry: Geometry) -> Calibration:
             images[hashlib.sha256(tiles[-1]).digest()] = tiles[varied[:_TILES_PER_IMAGE]]
         if len(images) == _MOST_IMAGES:
             break
-    if len(images) < FEWEST_IMAGES:
+    if len(images) < _FEWEST_IMAGES:
         raise VisionBridgeError(
-            f"Calibration needs at least {FEWEST_IMAGES} different images that are not blank, and {folder} has "
+            f"Calibration needs at least {_FEWEST_IMAGES} different images that are not blank, and {folder} has "
             f"{len(images)} such among {min(len(paths), _MOST_OPENED)}."
         )
     chosen = list(images.values())
