@@ -7,7 +7,8 @@ from typing import Any
 
 import pytest
 from hypothesis import settings
-from support import MODELS, pictures
+from support import pictures
+from tiny import MODELS
 
 from visionbridge.engines.gpu import find_gpu
 from visionbridge.export import export_model
@@ -44,16 +45,16 @@ class Exported:
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
+def exported(tmp_path_factory, calibration):
     """A tiny model by name, saved and exported once. Tests must not change it."""
 
     @cache
-    def make(name):
+    def make(name, precision="fp16"):
         folder = tmp_path_factory.mktemp(name)
         model, processor = MODELS[name]()
         model.save_pretrained(folder / "checkpoint")
         processor.save_pretrained(folder / "checkpoint")
-        export_model(folder / "checkpoint", folder / "bundle", engine=False)
+        export_model(folder / "checkpoint", folder / "bundle", None, precision, calibration, engine=False)
         return Exported(model, processor, folder / "checkpoint", folder / "bundle")
 
     return make
@@ -61,7 +62,7 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=MODELS)
 def family(request, exported):
-    return exported(request.param)
+    return exported(request.param, "fp16,bf16,int8,fp8")
 
 
 @pytest.fixture(scope="session")

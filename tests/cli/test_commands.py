@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import transformers
 import transformers.exporters
+from own import reference_rows
 from safetensors.numpy import load_file
-from support import ENCODER, pictures, reference_rows, relative_error
+from support import pictures, relative_error
+from tiny import ENCODER
 
 from visionbridge import environment
 from visionbridge.bench import random_models

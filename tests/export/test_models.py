@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 import torch
+from own import reference_rows
 from safetensors.torch import load_file, save_file
-from support import ENCODER, HIDDEN, MODELS, pictures, reference_rows, relative_error
+from support import pictures, relative_error
+from tiny import ENCODER, HIDDEN, MODELS
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models

@@ -3,7 +3,8 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import ENCODER, pictures, relative_error
+from support import pictures, relative_error
+from tiny import ENCODER
 from torch import nn
 
 from visionbridge import Encoder, GateError, VisionBridgeError

@@ -2,14 +2,17 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
+from own import reference_rows
 from PIL import Image
-from support import HIDDEN, MODELS, pictures, reference_rows
+from support import pictures
+from tiny import HIDDEN, MODELS
 from torch import nn
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows
-from visionbridge.bundle.manifest import FixedSize
+from visionbridge.bundle.rules import FixedSize
 from visionbridge.engines import builder
 from visionbridge.export import export_model, export_modules
 from visionbridge.export.graphs.files import simulated_backend
@@ -92,7 +95,7 @@ def test_an_overflow_that_only_an_adversarial_image_provokes_is_prevented(tmp_pa
     board = np.repeat((np.indices((32, 32)).sum(0) % 2 * 255).astype(np.uint8)[None, ..., None], 3, -1)
     pixels = torch.tensor(board / 127.5 - 1).float().permute(0, 3, 1, 2)
     assert encoder.detector(pixels).abs().max() > 65504
-    ours = simulated_backend(bundle.folder, bundle.variant("fp16"), "fp16").run(board)
+    ours = simulated_backend(bundle.folder, bundle.variant("fp16"), "fp16").run(Batch(board))
     assert compare_rows([(ours, projector(encoder(pixels)).numpy())], "fp16").passed
 
 
@@ -189,9 +192,9 @@ def test_calibration_is_bounded_and_sets_whole_images_aside(tmp_path, monkeypatc
         image.save(tmp_path / f"{index}.png")
     opened, load = [], sampling.load_image
     monkeypatch.setattr(sampling, "load_image", lambda path: opened.append(path) or load(path))
-    sample = sampling.sample_tiles(tmp_path, GEOMETRY)
+    sample = sampling.sample_items(tmp_path, GEOMETRY)
     assert (len(opened), len(sample.fitting), len(sample.held_out)) == (32, 24, 8)
-    assert not {tile.tobytes() for tile in sample.fitting} & {tile.tobytes() for tile in sample.held_out}
+    assert not {tile.items.tobytes() for tile in sample.fitting} & {tile.items.tobytes() for tile in sample.held_out}
 
 
 @pytest.mark.parametrize(

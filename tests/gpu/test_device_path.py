@@ -14,14 +14,15 @@ from support import encoded, pictures, with_orientation
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.gates import compare_pixels, compare_rows
-from visionbridge.bundle.manifest import FixedSize, Tiles
 from visionbridge.bundle.probes import Probe, Probes
+from visionbridge.bundle.rules import Area, BestFit, ClosestRatio, FixedSize, Tiles
 from visionbridge.bundle.writing import seal
 from visionbridge.export import export_projector, load_tower_module
 from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import build_engine, load_image
 from visionbridge.runtime.geometry import plan_image
 from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.jobs import Job
 from visionbridge.runtime.tiling import make_tiles
 
 pytestmark = pytest.mark.gpu
@@ -59,9 +60,10 @@ def assert_close(ours, expected):
 
 
 def device_tiles(encoder, image, geometry, gpu_jpeg=False):
+    job = Job(ImageSource.read(image), msgspec.structs.replace(encoder.manifest, geometry=geometry))
     with encoder.tower.lane() as lane:
         lane.gpu_jpeg = gpu_jpeg
-        (tiles,) = [tiles.get() for _, tiles in lane.tiles([ImageSource.read(image)], geometry)]
+        (tiles,) = [tiles.get() for _, tiles in lane.tiles([job])]
     return tiles
 
 
@@ -72,6 +74,15 @@ def test_mixed_sizes_beyond_the_profile_match_the_cpu_before_and_after_capture(e
     with encoder.tower.lane() as lane:
         assert 0 < len(lane.runner.prepare.captured) <= 8
     assert encoder.encode([]) == []
+
+
+def test_every_familys_engine_matches_the_cpu(family, tmp_path):
+    folder = shutil.copytree(family.bundle, tmp_path / "bundle")
+    build_engine(folder, max_batch=4)
+    images = pictures((640, 480), (50, 200), (64, 48), (9, 9), (320, 240))
+    ours, expected = (Encoder.load(folder, backend, cache_bytes=0) for backend in ("tensorrt", "cpu"))
+    for _ in range(4):
+        assert_close(ours.encode(images, prompt="Why?"), expected.encode(images, prompt="Why?"))
 
 
 def test_equal_tiles_keep_their_places(encoder, on_cpu):
@@ -87,6 +98,9 @@ def test_equal_tiles_keep_their_places(encoder, on_cpu):
         FixedSize((32, 32), "bicubic", 36),
         FixedSize((32, 32), "bilinear", (20, 50)),
         FixedSize((32, 32), "bicubic", 32, (122, 116, 104)),
+        ClosestRatio((32, 32), "bicubic", 1, 6),
+        BestFit((32, 32), "bicubic", ((64, 32), (32, 96), (64, 64))),
+        Area((8, 8), "bicubic", 256, 9000, 400),
     ],
 )
 def test_the_gpu_follows_the_same_plan_as_the_cpu(encoder, geometry):
@@ -184,7 +198,7 @@ def test_auto_picks_the_engine_that_was_proven_here(with_engine):
 def test_an_engine_that_fails_its_probes_does_not_serve(with_engine, tmp_path):
     opened = Bundle.open(shutil.copytree(with_engine(), tmp_path / "bundle"))
     (case,) = Probes.load(opened.checked(opened.manifest.probes)).cases
-    Probes([Probe(case.inputs, case.tokens, case.rows[::-1])]).save(opened.folder / opened.manifest.probes)
+    Probes([Probe(case.batch, case.tokens, case.rows[::-1])]).save(opened.folder / opened.manifest.probes)
     seal(opened.folder, opened.manifest)
     with pytest.raises(GateError, match="will not serve"):
         Encoder.load(opened.folder)

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from support import MODELS, pictures
+from support import pictures
+from tiny import MODELS
 
 from visionbridge import GateError, VisionBridgeError
 from visionbridge.bundle.folder import Bundle
@@ -54,8 +55,8 @@ def fault_of(report):
     return report.variants[0].fault
 
 
-def test_a_sound_bundle_passes_every_stage(family):
-    report = verify(family.bundle, precision="all", answers=True)
+def test_a_sound_bundle_passes_every_stage(tiled):
+    report = verify(tiled.bundle, precision="all", answers=True)
     report.check()
     fp32, fp16 = report.variants
     names = ["pixels", "prompt", "fp32 rows", "fp32 answers", "image use", "fp32 rows (probes)"]

@@ -10,6 +10,7 @@ import pytest
 from support import relative_error
 
 from visionbridge import Encoder
+from visionbridge.bundle.batches import Batch
 from visionbridge.export import export_model
 
 pytestmark = [
@@ -19,7 +20,8 @@ pytestmark = [
 PROGRAM = """
 import sys, numpy, visionbridge, onnxruntime
 bundle, tiles = sys.argv[1], numpy.load("tiles.npy")
-numpy.save("ours", visionbridge.Encoder.load(bundle, "cpu", "int8").tower.run(tiles))
+from visionbridge.bundle.batches import Batch
+numpy.save("ours", visionbridge.Encoder.load(bundle, "cpu", "int8").tower.run(Batch(tiles)))
 numpy.save("plain", onnxruntime.InferenceSession(bundle + "/int8.runtime.onnx").run(None, {"pixels": tiles})[0])
 """
 
@@ -30,6 +32,6 @@ def test_int8_gives_the_same_rows_without_vnni(tiled, calibration, tmp_path):
     np.save(tmp_path / "tiles", tiles)
     command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", PROGRAM, bundle.folder]
     subprocess.run(command, cwd=tmp_path, check=True)
-    expected = Encoder.load(bundle.folder, "cpu", "int8").tower.run(tiles)
+    expected = Encoder.load(bundle.folder, "cpu", "int8").tower.run(Batch(tiles))
     assert relative_error(np.load(tmp_path / "ours.npy"), expected) < 0.01
     assert relative_error(np.load(tmp_path / "plain.npy"), expected) > 0.05

@@ -11,7 +11,7 @@ from visionbridge.runtime.device.decoding import Decoder
 from visionbridge.runtime.device.filters import make_taps
 from visionbridge.runtime.device.graphs import RecurringShapes
 from visionbridge.runtime.device.tools import turned
-from visionbridge.runtime.geometry import Cut, Plan, Resize, Span
+from visionbridge.runtime.geometry.plans import Cut, Plan, Resize, Span
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.tiling import make_tiles
 

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
+from own import reference_rows
 from PIL import Image
-from support import encoded, pictures, reference_rows, relative_error
+from support import encoded, pictures, relative_error
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.engines.gpu import find_gpu

@@ -10,10 +10,11 @@ from skimage import data
 
 from visionbridge import VisionBridgeError
 from visionbridge.bundle.gates import compare_pixels
-from visionbridge.bundle.manifest import FixedSize
+from visionbridge.bundle.rules import FixedSize
 from visionbridge.export.families import idefics3
+from visionbridge.export.items import tiles_of
 from visionbridge.export.processors import fixed_size, has_lanczos
-from visionbridge.export.reference import Reference
+from visionbridge.export.reference import Calls, Reference
 from visionbridge.runtime.drawings import scene
 from visionbridge.runtime.geometry import plan_image
 from visionbridge.runtime.tiling import make_tiles
@@ -46,9 +47,9 @@ EDGES = st.one_of(st.integers(1, 40), st.integers(1, 700))
 
 
 def failures(processor, rule, image):
-    reference = Reference(processor, None, None)
+    reference = Reference(processor, None, rule(processor), Calls())
     ours = make_tiles(image, plan_image(rule(processor), *image.size))
-    return compare_pixels([(ours, reference.levels(reference.pixel_values(image)))]).failures
+    return compare_pixels([(ours, tiles_of(reference.items(image)))]).failures
 
 
 @pytest.mark.parametrize("name", PROCESSORS)

@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import HIDDEN, pictures
+from support import pictures
+from tiny import HIDDEN
 
 from visionbridge import Encoder, VisionBridgeError
 

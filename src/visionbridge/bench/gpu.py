@@ -13,12 +13,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from visionbridge.bench import peers
 from visionbridge.bench.timing import Timing, drawn_jpegs, race
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_pixels, compare_rows, token_errors
 from visionbridge.bundle.manifest import GateResult
+from visionbridge.export.items import tiles_of, together
 from visionbridge.export.subject import ImageSubject
 from visionbridge.runtime import Encoder, load_image
 from visionbridge.runtime.drawings import scene
 from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.jobs import Job
 
 SIZES = (640, 480), (4000, 3000)
 COUNTS = 1, 32
@@ -48,21 +51,24 @@ class TowerCheck:
         self.reference = replace(subject.reference, model=copy.deepcopy(subject.reference.model).cuda())
         self.files = {size: drawn_jpegs(*size, max(COUNTS)) for size in SIZES}
         self.encoders: dict[str, Encoder] = {}
-        self.tuned = peers.Tuned(subject, "cuda")
-        self.documented = peers.documented(subject, "cuda", torch.float16)
-        for files in self._cases().values():
-            _warm(partial(self.tuned, files))
+        self.peers: dict[str, peers.Peer] = {DOCUMENTED: peers.documented(subject, "cuda", torch.float16)}
+        # A picture's length and windows are data, which breaks the graphs that the tuned peer relies on.
+        self.tuned = peers.Tuned(subject, "cuda") if len(subject.inputs) == 1 else None
+        if self.tuned is not None:
+            self.peers[TUNED] = self.tuned
+            for files in self._cases().values():
+                _warm(partial(self.tuned, files))
         for count in COUNTS:
-            self.documented(self.files[SIZES[0]][:count])
-        # As many tiles as the usual image has, or as one full call has.
-        values = torch.cat([self.reference.pixel_values(load_image(file)) for file in self.files[SIZES[0]]])
-        self.values, self.tiles = values.cuda().half(), cupy.asarray(self.reference.levels(values))
-        self.expected = self.reference.rows(values[:64])
-        self.usual = len(values) // max(COUNTS)
+            self.peers[DOCUMENTED](self.files[SIZES[0]][:count])
+        # As many items as the usual image has, or as one full call has.
+        batch = together([item for file in self.files[SIZES[0]] for item in self.reference.items(load_image(file))])
+        self.tiles = Batch(cupy.asarray(batch.items), batch.tables)
+        self.expected = self.reference.rows(batch[:64])
+        self.usual = len(batch) // max(COUNTS)
 
     def add(self, name: str, encoder: Encoder) -> dict[str, GateResult]:
         """The encoder's gates. It is timed only if it passes them all."""
-        largest = min(encoder.tower.max_batch(self.tiles.shape[1:]), len(self.expected))
+        largest = min(encoder.tower.max_batch(self.tiles.items.shape[1:]), len(self.expected))
         for files in self._cases().values():
             _warm(partial(encoder.encode, files, on_device=True))
         for batch in self._batches():
@@ -70,16 +76,16 @@ class TowerCheck:
         gates = {}
         for batch in sorted({1, max(self.usual, 8), largest}):
             rows = encoder.tower.run(self.tiles[:batch])
-            gates[f"{batch} tiles"] = compare_rows(zip(rows, self.expected, strict=False), encoder.precision)
+            gates[f"{batch} items"] = compare_rows(zip(rows, self.expected, strict=False), encoder.precision)
         pixels = []
-        for size, files in self.files.items():
-            values = self.reference.pixel_values(image := load_image(files[-1]))
-            expected = self.reference.rows(values).reshape(-1, encoder.hidden_size)
+        for case, files in list(self._cases().items())[1::2]:
+            image = load_image(files[-1])
             rows = encoder.encode(files)[-1].embeddings
-            gates["the last of 32 JPEGs at {}x{}".format(*size)] = compare_rows([(rows, expected)], encoder.precision)
+            expected = self.reference.image_rows(image)[: len(rows)]
+            gates[f"the last JPEG of {case}"] = compare_rows([(rows, expected)], encoder.precision)
             with encoder.tower.lane() as lane:
-                (tiles,) = [tiles.get() for _, tiles in lane.tiles([ImageSource.read(image)], self.subject.geometry)]
-            pixels.append((tiles, self.reference.levels(values)))
+                (tiles,) = [tiles.get() for _, tiles in lane.tiles([Job(ImageSource.read(image), encoder.manifest)])]
+            pixels.append((tiles, tiles_of(self.reference.items(image))))
         gates["resizing on the GPU"] = compare_pixels(pixels)
         if all(gate.passed for gate in gates.values()):
             self.encoders[name] = encoder
@@ -89,11 +95,10 @@ class TowerCheck:
         results = {}
         for case, files in self._cases().items():
             ours = {name: partial(e.encode, files, on_device=True) for name, e in self.encoders.items()}
-            theirs = {TUNED: partial(self.tuned, files), DOCUMENTED: partial(self.documented, files)}
+            theirs = {name: partial(peer, files) for name, peer in self.peers.items()}
             # Apart, since the GPU idles and slows down during the documented path's long work on the CPU.
-            timings = race(case, {**ours, TUNED: theirs[TUNED]}, 5, 0.5) | race(
-                case, {DOCUMENTED: theirs[DOCUMENTED]}, 2, 1
-            )
+            timings = race(case, ours | {name: run for name, run in theirs.items() if name != DOCUMENTED}, 5, 0.5)
+            timings |= race(case, {DOCUMENTED: theirs[DOCUMENTED]}, 2, 1)
             results[case] = _with_ratios(timings, ours, theirs)
         return results
 
@@ -101,18 +106,22 @@ class TowerCheck:
         """Each peer's mean cosine to the FP32 reference, from the same JPEG."""
         files = self.files[SIZES[0]][:1]
         expected = self.expected[: self.usual].reshape(-1, self.expected.shape[-1])
-        runs: dict[str, peers.Peer] = {TUNED: self.tuned, DOCUMENTED: self.documented}
-        return {name: float(token_errors(run(files).cpu().numpy(), expected)[0].mean()) for name, run in runs.items()}
+        found = {name: run(files).cpu().numpy() for name, run in self.peers.items()}
+        return {name: float(token_errors(rows, expected)[0].mean()) for name, rows in found.items()}
 
     def tower_alone(self) -> dict[str, Any]:
         with FlopCounterMode(display=False) as counter, torch.no_grad():
-            copy.deepcopy(self.subject.body).cuda().half().requires_grad_(False)(self.values[:1])
+            tables = (torch.tensor(table, device="cuda") for table in self.tiles.tables.values())
+            module = copy.deepcopy(self.subject.module).cuda().half().requires_grad_(False)
+            module(torch.from_dlpack(self.tiles.items[:1]), *tables)
         flop, rate = counter.get_total_flops(), matrix_rate()
         results: dict[str, Any] = {"gflop_per_tile": flop / 1e9, "matrix_tflop_per_second": rate / 1e12}
         for batch in self._batches():
             ours = {name: partial(e.tower.run, self.tiles[:batch], on_device=True) for name, e in self.encoders.items()}
-            theirs = {TUNED: partial(self.tuned.tower, self.values[:batch].clone())}
-            _warm(theirs[TUNED])
+            theirs: dict[str, Callable[[], Any]] = {}
+            if self.tuned is not None:
+                values = self.tuned.pixel_values(self.files[SIZES[0]][: batch // self.usual])
+                _warm(theirs.setdefault(TUNED, partial(self.tuned.tower, values)))
             timings = race(f"{batch} tiles", ours | theirs, 5, 0.5)
             results[f"{batch} tiles"] = entries = _with_ratios(timings, ours, theirs)
             for name, timing in timings.items():
@@ -125,7 +134,7 @@ class TowerCheck:
         for name, encoder in self.encoders.items():
             tiles, image = self.tiles[: self.usual], self.files[SIZES[0]][:1]
             with encoder.tower.lane() as lane:
-                launch, wait = lane.runner.prepare(tiles.shape).launch, lane.drain  # type: ignore[attr-defined]
+                launch, wait = lane.runner.prepare(tiles.shapes).launch, lane.drain  # type: ignore[attr-defined]
             timings = race(
                 "the overhead",
                 {
@@ -156,7 +165,9 @@ class TowerCheck:
         return results
 
     def _cases(self) -> dict[str, list[bytes]]:
-        return {f"{count} x {w}x{h}": files[:count] for (w, h), files in self.files.items() for count in COUNTS}
+        # A tower that keeps the resolution takes a second for one large photo.
+        counts = {size: (1, 2) if self.tuned is None and size != SIZES[0] else COUNTS for size in SIZES}
+        return {f"{n} x {w}x{h}": files[:n] for (w, h), files in self.files.items() for n in counts[w, h]}
 
     def _batches(self) -> list[int]:
         return [self.usual * count for count in COUNTS]

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from visionbridge.bundle.manifest import Tiles
+from visionbridge.bundle.rules import Tiles
 from visionbridge.environment import cores
+from visionbridge.errors import VisionBridgeError
+from visionbridge.export.reference import joined
 from visionbridge.export.subject import ImageSubject
 from visionbridge.export.tracing import quietly
 
@@ -21,17 +24,25 @@ Peer = Callable[[Sequence[bytes]], Tensor]
 """Files in; all their rows out, `[rows, hidden]`, finished, on the device."""
 
 
-def default_processor(subject: ImageSubject) -> Any:
-    """transformers' default and faster image processor, where the reference is its Pillow twin."""
-    images = subject.reference.image_processor
-    name = type(images).__name__
-    settings = {key: value for key, value in images.to_dict().items() if not key.endswith("_type")}
-    return getattr(transformers, name.removesuffix("Pil"))(**settings) if name.endswith("Pil") else images
+def default_processor(subject: ImageSubject) -> Callable[..., dict[str, Any]]:
+    """From images to the model's inputs, with transformers' default and faster image processor."""
+    reference = subject.reference
+    images, name = reference.image_processor, type(reference.image_processor).__name__
+    if name.endswith("Pil"):
+        settings = {key: value for key, value in images.to_dict().items() if not key.endswith("_type")}
+        reference = replace(reference, processor=getattr(transformers, name.removesuffix("Pil"))(**settings))
+    ids = subject.instruction()
+    extra = {} if ids is None else {"instruction": torch.tensor(ids)}
+    return lambda images, **options: {**reference.inputs(images, **options), **extra}
 
 
-def _pixel_values(processor: Any, images: list[Any], **options: Any) -> Tensor:
-    values = processor(images=images, return_tensors="pt", **options)["pixel_values"]
-    return values.reshape(-1, *values.shape[-3:])
+def _tiles(inputs: dict[str, Any]) -> Tensor:
+    return inputs["pixel_values"].reshape(-1, *inputs["pixel_values"].shape[-3:])
+
+
+def _require_tiles(subject: ImageSubject) -> None:
+    if len(subject.inputs) > 1 or subject.reference.calls.tile_features is not None:
+        raise VisionBridgeError("it is timed only for towers that take plain tiles")
 
 
 def _decoded(files: Sequence[bytes]) -> list[Image.Image]:
@@ -39,10 +50,10 @@ def _decoded(files: Sequence[bytes]) -> list[Image.Image]:
 
 
 def _finished(rows: Any) -> Tensor:
-    rows = rows if isinstance(rows, Tensor) else torch.cat(list(rows))
+    rows = joined(rows)
     if rows.is_cuda:
         torch.cuda.synchronize(rows.device)
-    return rows.reshape(-1, rows.shape[-1])
+    return rows
 
 
 def documented(subject: ImageSubject, device: str, dtype: torch.dtype) -> Peer:
@@ -52,7 +63,8 @@ def documented(subject: ImageSubject, device: str, dtype: torch.dtype) -> Peer:
 
     @torch.inference_mode()
     def run(files: Sequence[bytes]) -> Tensor:
-        return _finished(subject.reference.features(model, _pixel_values(processor, _decoded(files)).to(device, dtype)))
+        inputs = transformers.BatchFeature(processor(_decoded(files))).to(device, dtype)
+        return _finished(subject.reference.calls.features(model, inputs))
 
     return run
 
@@ -64,6 +76,7 @@ class Tuned:
     """
 
     def __init__(self, subject: ImageSubject, device: str) -> None:
+        _require_tiles(subject)
         self._processor, self._device = default_processor(subject), device
         # For a tiled model, padding only builds a large mask that nothing reads.
         self._options = {"device": device} | ({"do_pad": False} if isinstance(subject.geometry, Tiles) else {})
@@ -74,7 +87,7 @@ class Tuned:
     def pixel_values(self, files: Sequence[bytes]) -> Tensor:
         data = [torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files]
         images = decode_jpeg(data, ImageReadMode.RGB, self._device)
-        return _pixel_values(self._processor, images, **self._options).half().contiguous()
+        return _tiles(self._processor(images, **self._options)).half().contiguous()
 
     @torch.no_grad()
     def tower(self, pixel_values: Tensor) -> Tensor:
@@ -90,11 +103,12 @@ def exported(subject: ImageSubject, folder: Path) -> Peer:
     import onnxruntime
     from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
 
+    _require_tiles(subject)
     processor, reference = default_processor(subject), subject.reference
     model = copy.deepcopy(reference.model)
 
     def forward(pixel_values: Tensor) -> Tensor:
-        return _finished(reference.features(model, pixel_values))
+        return _finished(reference.calls.features(model, {"pixel_values": pixel_values}))
 
     model.forward = forward
     sample = {"pixel_values": torch.randn(1, 3, subject.geometry.tile[1], subject.geometry.tile[0])}
@@ -106,8 +120,8 @@ def exported(subject: ImageSubject, folder: Path) -> Peer:
 
     def run(files: Sequence[bytes]) -> Tensor:
         # A tile at a time, which is its fastest on a CPU.
-        tiles = _pixel_values(processor, _decoded(files)).split(1)
+        tiles = _tiles(processor(_decoded(files))).split(1)
         rows = [session.run(None, {"pixel_values": tile.numpy()})[0] for tile in tiles if tile.any()]
-        return _finished(map(torch.from_numpy, rows))
+        return _finished(list(map(torch.from_numpy, rows)))
 
     return run

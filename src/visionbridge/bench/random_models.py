@@ -11,13 +11,19 @@ from visionbridge.export.processors import has_lanczos
 
 _GRID_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 _SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID_TOKENS]
+_QWEN_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
 _TEMPLATE = (
     "{% for message in messages %}User:{% for part in message.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} {% endfor %}Assistant:"
 )
 
 
-def tokenizer() -> Any:
+def tokenizer(*special: str, **named: str) -> Any:
     """Bytes, and one merge across an image's border, so that expanding ids instead of text would show."""
     symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("Ċ", "Ċ")]))
@@ -25,10 +31,19 @@ def tokenizer() -> Any:
     bytewise.decoder = decoders.ByteLevel()
     bytewise.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=bytewise, pad_token="<pad>", bos_token="<s>", eos_token="</s>", padding_side="left"
+        tokenizer_object=bytewise,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        padding_side="left",
+        extra_special_tokens=named,
     )
-    wrapped.add_tokens(_SPECIAL, special_tokens=True)
+    wrapped.add_tokens(list(special) or _SPECIAL, special_tokens=True)
     return wrapped
+
+
+def template(image: str = "<image>") -> str:
+    return _TEMPLATE.replace("<image>", image)
 
 
 def encoder_config(width: int, layers: int, heads: int, image: int, patch: int) -> dict[str, Any]:
@@ -42,12 +57,16 @@ def encoder_config(width: int, layers: int, heads: int, image: int, patch: int) 
     }
 
 
-def _language(words: Any, hidden: int) -> dict[str, Any]:
+def text_config(words: Any, hidden: int, **settings: Any) -> dict[str, Any]:
     """The settings of a one-layer LLM: only its width matters to a tower."""
-    text = {"model_type": "llama", "hidden_size": hidden, "intermediate_size": 128, "num_hidden_layers": 1}
-    text |= {"num_attention_heads": hidden // 16, "vocab_size": len(words), "max_position_embeddings": 8192}
-    text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return {"text_config": text, "image_token_id": words.convert_tokens_to_ids("<image>"), "pad_token_id": 0}
+    text = {"hidden_size": hidden, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": len(words)}
+    text |= {"num_attention_heads": hidden // 16, "num_key_value_heads": hidden // 16, "max_position_embeddings": 32768}
+    return text | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | settings
+
+
+def language(words: Any, hidden: int, image: str = "<image>", **settings: Any) -> dict[str, Any]:
+    text = text_config(words, hidden, **{"model_type": "llama"} | settings)
+    return {"text_config": text, "image_token_id": words.convert_tokens_to_ids(image), "pad_token_id": 0}
 
 
 @torch.no_grad()
@@ -57,9 +76,9 @@ def randomized(config: Any, seed: int = 0) -> Any:
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
-        if parameter.ndim == 1:
+        if parameter.ndim < 2:
             parameter.copy_(1 + noise / 5 if name.endswith("weight") else noise / 10)
-        elif "embed_tokens" in name or "position_embedding" in name:
+        elif "embed_tokens" in name or "position_embedding" in name or "pos_embed" in name:
             parameter.copy_(noise / 2)
         else:
             parameter.copy_(noise / parameter[0].numel() ** 0.5)
@@ -72,7 +91,7 @@ def idefics3(
     """A model and its processor. `family` may also be SmolVLM."""
     words, side = tokenizer(), encoder["image_size"]
     config = getattr(transformers, f"{family}Config")(
-        vision_config=encoder, scale_factor=shuffle, **_language(words, hidden)
+        vision_config=encoder, scale_factor=shuffle, **language(words, hidden)
     )
     settings: dict[str, Any] = {"size": {"longest_edge": longest_edge}, "max_image_size": {"longest_edge": side}}
     name = f"{family}ImageProcessor"
@@ -105,7 +124,7 @@ def llava(
         vision_config={**encoder, "model_type": f"{kind}_vision_model"},
         vision_feature_layer=layer,
         vision_feature_select_strategy=strategy,
-        **_language(words, hidden),
+        **language(words, hidden),
     )
     square = {"height": side, "width": side}
     if kind == "clip":
@@ -118,8 +137,27 @@ def llava(
     return randomized(config, seed), processor
 
 
+def qwen(family: str, vision: dict[str, Any], hidden: int, cells: tuple[int, int], **text: Any) -> tuple[Any, Any]:
+    """A model and its processor. `family` is the start of its config's name, and `cells` bounds an image's tokens."""
+    words, side = tokenizer(*_QWEN_TOKENS.values()), vision["patch_size"] * 2
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    config = getattr(transformers, f"{family}Config")(
+        vision_config=vision,
+        text_config=text_config(words, hidden, rope_parameters=rope, **text),
+        **{name: words.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()},
+    )
+    size = {"shortest_edge": cells[0] * side**2, "longest_edge": cells[1] * side**2}
+    images = transformers.Qwen2VLImageProcessor(size=size, patch_size=vision["patch_size"])
+    videos = getattr(transformers, f"{family[:5]}VLVideoProcessor")()
+    processor = getattr(transformers, "Qwen3VLProcessor" if family.startswith("Qwen3") else f"{family}Processor")
+    marker = "<|vision_start|><|image_pad|><|vision_end|>"
+    return randomized(config), processor(images, words, videos, chat_template=template(marker))
+
+
+_QWEN_2_5 = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "patch_size": 14}
 FULL_SIZE = {
     "SmolVLM-256M": lambda: idefics3(encoder_config(768, 12, 12, 512, 16), 576, 4, 2048),
     "LLaVA-1.5-7B": lambda: llava(encoder_config(1024, 24, 16, 336, 14), 4096),
+    "Qwen2.5-VL-7B": lambda: qwen("Qwen2_5_VL", _QWEN_2_5 | {"out_hidden_size": 3584}, 3584, (4, 16384)),
 }
 """Towers with the shapes of these checkpoints'."""

@@ -13,10 +13,12 @@ from visionbridge.bench import startup
 from visionbridge.bench.timing import Timing, drawn_jpegs, race
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.gates import compare_pixels, token_errors
+from visionbridge.bundle.manifest import split_names
 from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.progress import task
 from visionbridge.runtime import Encoder, load_image
+from visionbridge.runtime.drawings import USUAL_QUESTION
 from visionbridge.runtime.geometry import plan_image
 from visionbridge.runtime.images import find_images
 from visionbridge.runtime.tiling import make_tiles
@@ -64,10 +66,10 @@ def run_suite(
     device: int,
     trust_remote_code: bool,
 ) -> Results:
-    names = [] if peer_names in ("auto", "none") else peer_names.split(",")
+    names = [] if peer_names in ("auto", "none") else split_names(peer_names)
     if unknown := [name for name in names if name not in PEERS]:
         raise VisionBridgeError(f"Unknown peer {unknown[0]!r}. Choose from: auto, none, {', '.join(PEERS)}.")
-    encoders = [Encoder.load(bundle, backend, name, device, cache_bytes=0) for name in precisions.split(",")]
+    encoders = [Encoder.load(bundle, backend, name, device, cache_bytes=0) for name in split_names(precisions)]
     first, results = encoders[0], Results()
     results.notes.append(first.tower.description + ". The cache is off. Each figure is a median.")
     files = [_checked(path) for path in find_images(images)] if images else drawn_jpegs(640, 480, batch)
@@ -76,7 +78,9 @@ def run_suite(
     elif peer_names == "auto" and first.manifest.source.tower_modules:
         names = ["transformers", "onnx" if first.tower.gpu is None else "tuned"]
 
-    runs: dict[str, Run] = {_label(encoder): partial(encoder.encode, on_device=True) for encoder in encoders}
+    runs: dict[str, Run] = {
+        _label(encoder): partial(encoder.encode, on_device=True, prompt=USUAL_QUESTION) for encoder in encoders
+    }
     with tempfile.TemporaryDirectory() as folder:
         if names:
             require("Timing peers", "export")
@@ -155,22 +159,23 @@ def _to_numpy(result: Any) -> np.ndarray:
     if not isinstance(result, list):
         return result.float().cpu().numpy()
     rows = [image.embeddings for image in result]
+    if result[0].deepstack is not None:  # in transformers' order
+        rows += [image.deepstack[layer] for layer in range(len(result[0].deepstack)) for image in result]
     return np.concatenate([part if isinstance(part, np.ndarray) else part.get() for part in rows])
 
 
 def _resizing(encoder: Encoder, subject: Any) -> Section:
     from visionbridge.bench.peers import default_processor
+    from visionbridge.export.items import tiles_of
 
     assert encoder.manifest.geometry is not None
     photo, processor = load_image(drawn_jpegs(*_PHOTO, 1)[0]), default_processor(subject)
     ours = partial(make_tiles, photo, plan_image(encoder.manifest.geometry, *_PHOTO))
-    gate = compare_pixels([(ours(), subject.reference.levels(subject.reference.pixel_values(photo)))])
+    gate = compare_pixels([(ours(), tiles_of(subject.reference.items(photo)))])
     remark = (
         f"inside the pixel gate: off by {gate.metrics['max_levels']:g} at most" if gate.passed else gate.failures[0]
     )
-    timings = race(
-        "resizing", {"visionbridge": ours, "transformers": partial(processor, [photo], return_tensors="pt")}, 15
-    )
+    timings = race("resizing", {"visionbridge": ours, "transformers": partial(processor, [photo])}, 15)
     entries = [Entry(name, timing, remark * (name == "visionbridge")) for name, timing in timings.items()]
     return Section("Resizing and tiling a 12-megapixel photo on the CPU", entries)
 

@@ -1,28 +1,22 @@
 """The contents of `bundle.json`. docs/bundle-format.md describes every field."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
+from visionbridge.bundle.records import FileName, Positive, Record
+from visionbridge.bundle.rules import Geometry
+from visionbridge.bundle.text import Instruction, Text
 from visionbridge.errors import VisionBridgeError
 
 MANIFEST = "bundle.json"
 FORMAT = "visionbridge-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
-Filter = Literal["bilinear", "bicubic", "lanczos"]
-Positive = Annotated[int, Meta(gt=0)]
-Size = tuple[Positive, Positive]
-"""Width, height."""
-FileName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]*\Z")]
-"""A name with no folder in it, so that a manifest cannot point outside its bundle."""
-
-
-class Record(Struct, frozen=True, forbid_unknown_fields=True):
-    """An unknown field may be a setting that changes results, so it is an error."""
 
 
 class Source(Record, frozen=True):
@@ -38,54 +32,9 @@ class Source(Record, frozen=True):
 
 class Tensor(Record, frozen=True):
     name: str
-    dtype: Literal["uint8", "float32"]
+    dtype: Literal["uint8", "int32", "float32"]
     shape: tuple[Positive | str, ...]
     """A string is a symbolic axis."""
-
-
-class FixedSize(Record, frozen=True, tag_field="rule", tag="fixed"):
-    """One tile to an image: pad to a square, resize, then cut out the centre."""
-
-    tile: Size
-    filter: Filter
-    resize: int | Size  # not Positive: msgspec crashes on a union of a constrained number and a fixed tuple
-    """The shorter edge's new length, or the exact size."""
-    square_fill: tuple[int, int, int] | None = None
-
-
-class Tiles(Record, frozen=True, tag_field="rule", tag="tiles"):
-    """Scale the longer edge, stretch to a whole grid of square tiles, and add the whole image as a last tile."""
-
-    tile: Size
-    filter: Filter
-    longest_edge: Positive | None
-    edge_limit: Positive
-    split: bool
-
-
-Geometry = FixedSize | Tiles
-
-
-class Layout(Record, frozen=True):
-    """The text that replaces an image's placeholder. `{rows}` stands for one placeholder for each row of a tile."""
-
-    single: str = "{rows}"
-    """An image of one tile."""
-    tile: str = "{rows}"
-    """Each tile of a grid. `{row}` and `{column}` count from 1."""
-    row_end: str = ""
-    overview: str = "{rows}"
-    """The whole image, after its grid."""
-
-
-class Text(Record, frozen=True):
-    tokenizer: FileName
-    placeholder: str
-    placeholder_id: int
-    pad_id: int
-    layout: Layout
-    chat_template: FileName | None = None
-    special_tokens: dict[str, str] = {}
 
 
 class GateResult(Record, frozen=True):
@@ -131,6 +80,10 @@ class Profile(Record, frozen=True):
     smallest: tuple[int, ...]
     usual: tuple[int, ...]
     largest: tuple[int, ...]
+    tables: "dict[str, Profile]" = {}
+    """Those of the graph's other inputs."""
+    memory: int | None = None
+    """The working memory of a pass in bytes, as the builder reported it."""
 
 
 class Engine(Record, frozen=True):
@@ -158,6 +111,11 @@ class Manifest(Record, frozen=True, kw_only=True):
     hidden_size: Positive
     inputs: Annotated[tuple[Tensor, ...], Meta(min_length=1)]
     output: Tensor
+    deepstack: Annotated[int, Meta(ge=0)] = 0
+    """An item's rows are followed by as many again for each of this many layers of the LLM."""
+    spatial: bool = True
+    """False if rows stand for learned queries rather than for places in the image."""
+    instruction: Instruction | None = None
     geometry: Geometry | None
     """None for a projector alone."""
     text: Text | None
@@ -169,8 +127,9 @@ class Manifest(Record, frozen=True, kw_only=True):
     files: dict[FileName, File] = {}
 
     @property
-    def rows_per_tile(self) -> int:
-        return int(self.output.shape[1])
+    def rows_per_item(self) -> int | None:
+        """None if there is one for each of the item's tokens."""
+        return rows if isinstance(rows := self.output.shape[1], int) else None
 
 
 class Header(Struct):
@@ -186,6 +145,11 @@ def parse_precision(name: str) -> Precision:
         if precision == name.strip().lower():
             return precision
     raise VisionBridgeError(f"Unknown precision {name!r}. Choose from: {', '.join(PRECISIONS)}.")
+
+
+def split_names(names: str | Sequence[str]) -> list[str]:
+    """A list, or the same with commas, without repeats."""
+    return list(dict.fromkeys(name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)))
 
 
 def to_json(value: object) -> bytes:

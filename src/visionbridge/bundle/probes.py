@@ -1,12 +1,13 @@
 """Probes: a few inputs with a sample of PyTorch's rows, so that a tower can be checked where PyTorch is not."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.manifest import GateResult, Precision
 
@@ -15,19 +16,19 @@ _KEPT_TOKENS = 64
 
 @dataclass(frozen=True)
 class Probe:
-    inputs: np.ndarray
-    """`[items, ...]`: different inputs of one shape."""
+    batch: Batch
+    """Different items of one shape."""
     tokens: np.ndarray
     """`[kept]`: which output tokens were kept. The last token always is."""
     rows: np.ndarray
     """`[items, kept, hidden]`."""
 
     @classmethod
-    def sample(cls, inputs: np.ndarray, rows: np.ndarray) -> "Probe":
+    def sample(cls, batch: Batch, rows: np.ndarray) -> "Probe":
         """Keep an even spread of `rows`, `[items, tokens, hidden]`."""
         count = rows.shape[1]
         tokens = np.linspace(count - 1, 0, min(count, _KEPT_TOKENS)).round().astype(np.int64)[::-1]
-        return cls(inputs, tokens, rows[:, tokens])
+        return cls(batch, tokens, rows[:, tokens])
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,16 @@ class Probes:
     embedding: EmbeddingSample | None = None
 
     def save(self, path: Path) -> None:
-        parts: dict[str, Probe | EmbeddingSample] = {str(index): case for index, case in enumerate(self.cases)}
+        parts = {
+            str(index): {"inputs": case.batch.items, "tokens": case.tokens, "rows": case.rows, **case.batch.tables}
+            for index, case in enumerate(self.cases)
+        }
         if self.embedding is not None:
-            parts["embedding"] = self.embedding
+            parts["embedding"] = vars(self.embedding)
         tensors = {
-            f"{prefix}.{field.name}": np.ascontiguousarray(getattr(part, field.name))
+            f"{prefix}.{name}": np.ascontiguousarray(tensor)
             for prefix, part in parts.items()
-            for field in fields(part)
+            for name, tensor in part.items()
         }
         path.write_bytes(save(tensors))
 
@@ -61,12 +65,16 @@ class Probes:
             prefix, name = key.split(".")
             parts.setdefault(prefix, {})[name] = tensor
         embedding = EmbeddingSample(**parts.pop("embedding")) if "embedding" in parts else None
-        return cls([Probe(**parts[prefix]) for prefix in sorted(parts, key=int)], embedding)
+        cases = []
+        for prefix in sorted(parts, key=int):
+            items, tokens, rows = (parts[prefix].pop(name) for name in ("inputs", "tokens", "rows"))
+            cases.append(Probe(Batch(items, parts[prefix]), tokens, rows))
+        return cls(cases, embedding)
 
 
 def check_probes(
     cases: Sequence[Probe],
-    run: Callable[[np.ndarray], np.ndarray],
+    run: Callable[[Batch], np.ndarray],
     precision: Precision,
     max_batch: Callable[[tuple[int, ...]], int] | None = None,
     simulated: bool = False,
@@ -75,13 +83,13 @@ def check_probes(
 
     def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for case in cases:
-            count = len(case.inputs)
+            count = len(case.batch)
             orders = [list(range(count))]
             if max_batch is not None:
-                full = [index % count for index in range(max_batch(case.inputs.shape[1:]))]
+                full = [index % count for index in range(max_batch(case.batch.items.shape[1:]))]
                 orders += [[0], [0, 0], [0, 1], [1, 0], full]
             for order in orders:
-                rows = run(case.inputs[order])
+                rows = run(case.batch[order])
                 if rows.shape[:2] != (len(order), case.tokens[-1] + 1):
                     yield rows, np.empty((len(order), case.tokens[-1] + 1, case.rows.shape[-1]))
                     return

@@ -15,7 +15,7 @@ import msgspec
 from filelock import FileLock
 
 from visionbridge.bundle.folder import Bundle, PathLike, describe_file
-from visionbridge.bundle.manifest import FORMAT, MANIFEST, Engine, Header, Manifest, to_json
+from visionbridge.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST, Engine, Header, Manifest, to_json
 from visionbridge.errors import VisionBridgeError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -80,7 +80,8 @@ def add_engine(folder: Path, engine: Engine, plan: bytes | memoryview) -> None:
         files = {name: file for name, file in manifest.files.items() if name not in superseded}
         files[engine.file] = describe_file(folder / engine.file)
         engines = (*(other for other in manifest.engines if not same_kind(other)), engine)
-        write_file(folder / MANIFEST, to_json(msgspec.structs.replace(manifest, engines=engines, files=files)))
+        changed = msgspec.structs.replace(manifest, format_version=FORMAT_VERSION, engines=engines, files=files)
+        write_file(folder / MANIFEST, to_json(changed))
         for name in superseded:
             (folder / name).unlink(missing_ok=True)
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,14 @@ from visionbridge.errors import VisionBridgeError
 _SAMPLED_ROWS = 16
 
 
-def load_tower(checkpoint: Checkpoint, modules: Collection[str]) -> tuple[Any, EmbeddingSample]:
-    """The base model in float32, with only the named submodules; and a few rows of the LLM's embedding table."""
+class Tower(NamedTuple):
+    model: Any
+    """The base model in float32, with only the tower's submodules."""
+    embedding: EmbeddingSample
+    embedding_scale: float
+
+
+def load_tower(checkpoint: Checkpoint, modules: Collection[str]) -> Tower:
     config, tensors = checkpoint.config(), Tensors(checkpoint)
     if hasattr(config, "quantization_config"):
         del config.quantization_config  # as a rule only the LLM is quantized; a quantized tower is refused below
@@ -26,9 +32,9 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str]) -> tuple[Any, E
     state = tensors.read(names)
     if packed := [name for name, tensor in state.items() if tensor.element_size() == 1]:
         raise VisionBridgeError(f"The tower is quantized ({packed[0]}). Export from the checkpoint it was made from.")
-    base = transformers.MODEL_MAPPING[type(config)]
     with checkpoint.reading("the tower"), _quiet():
-        model, report = _keeping(base, lambda name: name in modules).from_pretrained(
+        whole = _empty(config)
+        model, report = _keeping(type(whole.base_model), lambda name: name in modules).from_pretrained(
             None,
             config=config,
             state_dict=state,
@@ -36,20 +42,49 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str]) -> tuple[Any, E
             attn_implementation="sdpa",
             output_loading_info=True,
         )
-        with torch.device("meta"):
-            whole = base(copy.deepcopy(config))
     _refuse(checkpoint, "lacks", report["missing_keys"])
     _refuse(checkpoint, "has no place in its model for", report["unexpected_keys"])
 
+    return Tower(model.eval(), _read_embedding(checkpoint, tensors, whole, state), _scale(whole))
+
+
+def sample_embedding(checkpoint: Checkpoint) -> tuple[EmbeddingSample, float]:
+    """A few rows of an LLM's embedding table, and what it multiplies them by. Nothing else is read."""
+    with checkpoint.reading("the language model"), _quiet():
+        whole = _empty(checkpoint.config())
+    return _read_embedding(checkpoint, Tensors(checkpoint), whole, ()), _scale(whole)
+
+
+def _empty(config: Any) -> Any:
+    with torch.device("meta"):
+        return _class_of(config)._from_config(copy.deepcopy(config))
+
+
+def _class_of(config: Any) -> Any:
+    for mapping in (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    ):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise VisionBridgeError(f"A {config.model_type} model does not generate text.")
+
+
+def _read_embedding(checkpoint: Checkpoint, tensors: Tensors, whole: Any, taken: Collection[str]) -> EmbeddingSample:
     table = whole.get_input_embeddings()
     leaf = next(name for name, module in whole.named_modules() if module is table).rpartition(".")[2]
-    stored = [name for name in tensors.shards if name.endswith(f".{leaf}.weight") and name not in state]
+    stored = [name for name in tensors.shards if f".{name}".endswith(f".{leaf}.weight") and name not in taken]
     _refuse(checkpoint, "lacks", [] if stored else [f"{leaf}.weight"])
     ids = _sampled_ids(table.num_embeddings)
-    return model.eval(), EmbeddingSample(ids, tensors.read_rows(stored[0], ids.tolist()).float().numpy())
+    return EmbeddingSample(ids, tensors.read_rows(stored[0], ids.tolist()).float().numpy())
 
 
-def copy_tower(model: Any, modules: Collection[str]) -> tuple[Any, EmbeddingSample]:
+def _scale(model: Any) -> float:
+    return float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
+
+
+def copy_tower(model: Any, modules: Collection[str]) -> Tower:
     """What `load_tower` gives, from a loaded model, which is left as it is."""
     base = model.base_model
     dropped = {id(child): None for name, child in base.named_children() if name not in modules}
@@ -59,13 +94,13 @@ def copy_tower(model: Any, modules: Collection[str]) -> tuple[Any, EmbeddingSamp
             module.config._attn_implementation = "sdpa"
     table = model.get_input_embeddings().weight
     ids = _sampled_ids(len(table))
-    return tower, EmbeddingSample(ids, table.detach()[ids.tolist()].float().cpu().numpy())
+    return Tower(tower, EmbeddingSample(ids, table.detach()[ids.tolist()].float().cpu().numpy()), _scale(model))
 
 
 def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any) -> Any:
     """A model that generates from `inputs_embeds`: a vision-language model less its tower, or a plain LLM."""
     config = checkpoint.config()
-    loader = transformers.AutoModelForCausalLM
+    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         loader = _keeping(whole, lambda name: name not in tower_modules)
@@ -73,6 +108,15 @@ def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any)
         model, report = checkpoint.load(loader, "the language model", dtype=dtype, output_loading_info=True)
     _refuse(checkpoint, "lacks", report["missing_keys"])
     return model.eval()
+
+
+def context_of(config: Any) -> int | None:
+    """The most tokens that an LLM takes, if its config says."""
+    text = config.get_text_config()
+    length, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("dynamic", "linear", "yarn") and rope.get("factor"):
+        length = max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
+    return length
 
 
 def _within(tensor: str, modules: Collection[str]) -> bool:
@@ -87,6 +131,9 @@ def _keeping(model_class: Any, keep: Callable[[str], bool]) -> Any:
         for name, _ in list(self.base_model.named_children()):
             if not keep(name):
                 setattr(self.base_model, name, None)
+                tied = self.all_tied_weights_keys
+                for key in [key for key in tied if _within(key, [name])]:
+                    del tied[key]
 
     # transformers finds a model's renamings of old checkpoints, and its source file, by these two names.
     return type(model_class.__name__, (model_class,), {"__init__": initialize, "__module__": model_class.__module__})

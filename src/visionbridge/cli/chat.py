@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, Llm, Precision, TrustRemoteCode
+from visionbridge.cli.options import Backend, BundlePath, Device, Llm, MaxTokens, Precision, Reduction, TrustRemoteCode
 from visionbridge.environment import require
 from visionbridge.progress import showing, task
 
@@ -14,6 +14,8 @@ def chat(
     prompt: Annotated[str, Option(metavar="TEXT", help="The question.")],
     llm: Llm = None,
     max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest answer.")] = 256,
+    max_tokens: MaxTokens = None,
+    reduction: Reduction = "resize",
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
@@ -31,7 +33,7 @@ def chat(
     with showing():
         encoder = Encoder.load(bundle, backend, precision, device)
         with task("Encoding"):
-            features = encoder.encode(images, on_device=True)
+            (features,) = encoder.encode([images], True, max_tokens=max_tokens, reduction=reduction, prompt=prompt)
         with task("Loading the language model"):
             from visionbridge.integrations import transformers
 

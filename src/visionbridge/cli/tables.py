@@ -33,7 +33,11 @@ def print_gates(gates: Iterable["GateResult"]) -> None:
 def describe_engine(engine: "Engine") -> str:
     from visionbridge.engines.library import title
 
-    largest = engine.profiles[0].largest
-    limit = f"{largest[0]} tiles" if len(largest) == 4 else f"{largest[0]} x {largest[1]} tokens"
+    limits = []
+    for profile in engine.profiles:
+        largest = profile.largest
+        limit = f"{largest[0]} tiles" if len(largest) == 4 else f"{largest[0]} x {largest[1]} tokens"
+        limits.append(limit if profile.memory is None else f"{limit} ({profile.memory / 2**20:,.0f} MiB)")
     state = f"passed its probes on {engine.proven_on}" if engine.proven_on else "built, not yet run"
-    return f"{engine.file}: {title(engine.library, engine.version)}, {engine.target}, up to {limit} a pass; {state}"
+    library = title(engine.library, engine.version)
+    return f"{engine.file}: {library}, {engine.target}, up to {' or '.join(limits)} a pass; {state}"

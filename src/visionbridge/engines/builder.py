@@ -5,6 +5,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Engine, Precision, Profile
 from visionbridge.engines.gpu import Gpu
@@ -34,7 +36,10 @@ def build_plan(
         try:
             builder, network, parser = loaders.network_from_onnx_path(str(graph), strongly_typed=True)
             _allow_unfusable_attention(library.trt, network)
-            shapes = [loaders.Profile().add(name, p.smallest, p.usual, p.largest) for p in profiles]
+            shapes = [loaders.Profile() for _ in profiles]
+            for theirs, ours in zip(shapes, profiles, strict=True):
+                for tensor, bounds in (name, ours), *ours.tables.items():
+                    theirs.add(tensor, bounds.smallest, bounds.usual, bounds.largest)
             config = loaders.CreateConfig(profiles=shapes, load_timing_cache=timings)(builder, network)
             if library.is_rtx:
                 _configure_rtx(library.trt, config, target, gpu)
@@ -45,6 +50,8 @@ def build_plan(
                 fix = f"It does not list this GPU. Run: {install_line('tensorrt')}"
                 raise UnavailableError(f"{failure} {fix}") from error
             raise VisionBridgeError(failure) from error
+    if len(errors.memory) == len(profiles):
+        profiles = tuple(replace(p, memory=size) for p, size in zip(profiles, errors.memory, strict=True))
     # A name of its own, so that the engine it supersedes stays whole until the manifest is replaced.
     file = f"{precision}-{target}-{hashlib.sha256(plan).hexdigest()[:8]}.plan"
     return Engine(file, precision, library.name, library.version, target, profiles), plan

@@ -1,6 +1,7 @@
 """Finds TensorRT or TensorRT-RTX, and collects what it logs, since it reports the cause of a failure nowhere else."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,17 +66,26 @@ def find_library() -> Library:
     polygraphy.config.USE_TENSORRT_RTX = library.is_rtx
     G_LOGGER.use_python_logging_system = True  # it would print to stdout
     G_LOGGER.colors = G_LOGGER.letter = False
-    logging.getLogger("Polygraphy").addHandler(logging.NullHandler())
+    G_LOGGER.module_severity = G_LOGGER.VERBOSE  # where TensorRT's account of an engine's memory is
+    logger = logging.getLogger("Polygraphy")
+    logger.addHandler(logging.NullHandler())
+    logger.setLevel(1)
+    logger.propagate = False
     return library
 
 
 class Messages(logging.Handler):
     def __init__(self) -> None:
-        super().__init__(logging.ERROR)
+        super().__init__()
         self._errors: list[str] = []
+        self.memory: list[int] = []
+        """The bytes that each profile works in. Only the log says, unless there is a GPU to load the engine on."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._errors.append(record.getMessage().strip())
+        if record.levelno >= logging.ERROR:
+            self._errors.append(record.getMessage().strip())
+        elif found := re.search(r"Total Activation Memory: (\d+)", record.getMessage()):
+            self.memory.append(int(found[1]))
 
     def __str__(self) -> str:
         # TensorRT-RTX complains of a missing driver in every build without one, and carries on.

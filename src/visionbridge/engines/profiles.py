@@ -1,48 +1,127 @@
 """Optimization profiles, from limits in the user's terms: tiles and image tokens."""
 
 import math
+from collections.abc import Mapping
 
-from visionbridge.bundle.manifest import Manifest, Profile, Tiles
+from visionbridge.bundle.batches import Shape, Shapes
+from visionbridge.bundle.manifest import Manifest, Profile
+from visionbridge.bundle.rules import Area, BestFit, Box, ClosestRatio, Filled, Native, Quarters, Tiles
 from visionbridge.errors import VisionBridgeError
 
-_TILES, _USUAL_IMAGES = 32, 8
+_ITEMS, _USUAL_IMAGES = 32, 8
 _PROJECTOR_BATCH, _PROJECTOR_TOKENS, _USUAL_TOKENS = 8, 4096, 576
+_PASS_PIXELS = 2**23
+"""A pass takes about this many, or the largest image if that has more."""
+_SHORTEST_PROFILE, _PROFILE_STEP, _USUAL_INSTRUCTION = 256, 4, 16
 
 
 def make_profiles(manifest: Manifest, max_batch: int | None, max_tokens: int | None) -> tuple[Profile, ...]:
-    """A tower takes `max_batch` tiles, or `max_tokens` rows, in one pass; a larger batch is split at run time.
+    """A tower takes `max_batch` items, or `max_tokens` tokens, in one pass; a larger batch is split at run time.
 
     A projector alone takes `max_batch` items of up to `max_tokens` tokens each.
     """
     for option, value in ("--max-batch", max_batch), ("--max-tokens", max_tokens):
         if value is not None and value < 1:
             raise VisionBridgeError(f"{option} must be at least 1, not {value}.")
-    shape, rule = manifest.inputs[0].shape, manifest.geometry
+    rule = manifest.geometry
     if rule is None:
-        width, tokens = int(shape[2]), max_tokens or _PROJECTOR_TOKENS
+        width, tokens = int(manifest.inputs[0].shape[2]), max_tokens or _PROJECTOR_TOKENS
         largest = max_batch or _PROJECTOR_BATCH, tokens, width
         return (Profile((1, 1, width), (1, min(_USUAL_TOKENS, tokens), width), largest),)
+    if isinstance(rule, Native):
+        return _native(manifest, rule, max_batch or _ITEMS, max_tokens)
 
-    limits = [] if max_batch is None else [max_batch]
+    limits, rows = [] if max_batch is None else [max_batch], int(manifest.output.shape[1])
     if max_tokens is not None:
-        if max_tokens < manifest.rows_per_tile:
-            raise VisionBridgeError(f"--max-tokens is {max_tokens}, but one tile has {manifest.rows_per_tile}.")
-        limits.append(max_tokens // manifest.rows_per_tile)
-    batch, usual = min(limits, default=_TILES), _USUAL_IMAGES
+        if max_tokens < rows:
+            raise VisionBridgeError(f"--max-tokens is {max_tokens}, but one tile has {rows}.")
+        limits.append(max_tokens // rows)
+    batch, usual = min(limits, default=_ITEMS), _USUAL_IMAGES
+    # Those of one 4:3 photo.
     if isinstance(rule, Tiles) and rule.split and rule.longest_edge is not None:
         across = math.ceil(rule.longest_edge / rule.tile[0])
-        usual = across * math.ceil(across * 3 / 4) + 1  # one 4:3 photo
-    tile = tuple(map(int, shape[1:]))
-    return (Profile((1, *tile), (min(usual, batch), *tile), (batch, *tile)),)
+        usual = across * math.ceil(across * 3 / 4) + 1
+    elif isinstance(rule, ClosestRatio):
+        usual = rule.most + 1
+    elif isinstance(rule, BestFit):
+        usual = 5
+    length = manifest.instruction.longest if manifest.instruction else 0
+    sizes = {"batch": (1, min(usual, batch), batch), "length": (1, min(_USUAL_INSTRUCTION, length), length)}
+    return (_profile(manifest, sizes),)
 
 
-def find_profile(profiles: tuple[Profile, ...], item: tuple[int, ...]) -> int | None:
-    """The index of the profile that takes the largest batch of inputs of this shape, if any takes them."""
+def _native(manifest: Manifest, rule: Native, max_batch: int, max_tokens: int | None) -> tuple[Profile, ...]:
+    """A context's memory follows the product of its profile's maxima, so longer items come in smaller batches."""
+    budget = max_tokens or max(_most_cells(rule), _PASS_PIXELS // math.prod(rule.tile))
+    lengths = [min(_most_cells(rule), budget)]
+    while lengths[0] // _PROFILE_STEP >= _SHORTEST_PROFILE:
+        lengths.insert(0, lengths[0] // _PROFILE_STEP)
+    profiles = []
+    for batch, tokens in {min(budget // tokens, max_batch): tokens for tokens in lengths}.items():
+        usual = -(-tokens // 2)
+        sizes = {"batch": (1, 1, batch), "tokens": (1, usual, tokens)}
+        if isinstance(rule, Area) and rule.window:
+            sizes["windows"] = 1, -(-usual // rule.window**2), _most_windows(tokens, rule.window, rule.ratio_limit)
+        profiles.append(_profile(manifest, sizes))
+    return tuple(profiles)
+
+
+def _most_cells(rule: Native) -> int:
+    width, height = rule.tile
+    if isinstance(rule, Area):
+        # A thin image's short edge is rounded up to one cell, and a small image's edges are both rounded up.
+        most, least = rule.most / (width * height), rule.least / (width * height)
+        enlarged = least + math.sqrt(least * rule.ratio_limit) + math.sqrt(least) + 1
+        return int(max(most, math.sqrt(most * rule.ratio_limit), enlarged))
+    if isinstance(rule, Box):
+        return -(-rule.box[0] // width) * -(-rule.box[1] // height)
+    if isinstance(rule, Filled):
+        return rule.cells
+    assert isinstance(rule, Quarters)
+    edge = max(rule.shortest_edge, rule.longest_edge)
+    return (edge // width) * (edge // height)
+
+
+def _most_windows(tokens: int, window: int, ratio_limit: int) -> int:
+    """Rounding an edge down to whole cells can double an image's proportions."""
+    grids = ((rows, min(tokens // rows, 2 * ratio_limit * rows)) for rows in range(1, math.isqrt(tokens) + 1))
+    return max(-(-rows // window) * -(-columns // window) for rows, columns in grids)
+
+
+def _profile(manifest: Manifest, sizes: Mapping[str, tuple[int, int, int]]) -> Profile:
+    """`sizes` has the smallest, usual and largest length of each symbolic axis."""
+    (smallest, usual, largest), *others = (
+        zip(*(sizes[axis] if isinstance(axis, str) else [axis] * 3 for axis in spec.shape), strict=True)
+        for spec in manifest.inputs
+    )
+    tables = {spec.name: Profile(a, b, c) for spec, (a, b, c) in zip(manifest.inputs[1:], others, strict=True)}
+    return Profile(smallest, usual, largest, tables)
+
+
+def largest_shapes(profile: Profile) -> Shapes:
+    return Shapes(profile.largest, tuple((name, table.largest) for name, table in profile.tables.items()))
+
+
+def find_profile(profiles: Mapping[int, Profile], item: Shape) -> int | None:
+    """The index of the profile that takes the largest batch of items of this shape, if any takes them."""
     fitting = [
         index
-        for index, profile in enumerate(profiles)
+        for index, profile in profiles.items()
         if all(
             low <= size <= high for low, size, high in zip(profile.smallest[1:], item, profile.largest[1:], strict=True)
         )
     ]
     return max(fitting, key=lambda index: profiles[index].largest[0], default=None)
+
+
+def batch_of(profiles: Mapping[int, Profile], item: Shape) -> int:
+    """How many items of this shape go into one pass, which may be none."""
+    index = find_profile(profiles, item)
+    return 0 if index is None else profiles[index].largest[0]
+
+
+def batch_limit(profiles: Mapping[int, Profile], item: Shape, remedy: str) -> int:
+    if limit := batch_of(profiles, item):
+        return limit
+    most = max(profile.largest[1] for profile in profiles.values())
+    raise VisionBridgeError(f"One pass takes up to {most} tokens, and this input has {item[0]}. {remedy}")

@@ -8,66 +8,79 @@ import numpy as np
 import torch
 from PIL import Image
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.gates import compare_pixels
+from visionbridge.bundle.gates import PixelComparison
 from visionbridge.bundle.manifest import GateResult
+from visionbridge.bundle.rules import Native
 from visionbridge.errors import VisionBridgeError, summary
-from visionbridge.export.precision.calibration import sample_tiles
+from visionbridge.export.items import centre_of, grid_batch, our_items, picture_of, tiles_of, together
+from visionbridge.export.precision.calibration import sample_items
 from visionbridge.export.subject import ImageSubject, ProjectorSubject, Subject
 from visionbridge.runtime.drawings import extreme_tiles, scene
-from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.tiling import make_tiles
 
 # Enlarged, shrunk, tall, thin and tiny.
 _SIZES = (640, 480), (2311, 1733), (333, 1001), (701, 29), (17, 23)
 _PROBE_TILES = 3
+# In cells: with partial windows on both edges, longer than a table of positions, and tiny.
+_PROBE_GRIDS = (9, 14), (2, 27), (3, 2)
+_EXTREME_PIXELS = 224
 # Batch and tokens. None is the traced shape.
 _PROJECTOR_SHAPES = (3, 1), (3, 7), (3, 197)
-TRACED_SIZES = {"batch": 2, "tokens": 11}
+TRACED_SIZES = {"batch": 2, "tokens": 11, "windows": 3, "length": 5}
+Case = tuple[Batch, np.ndarray]
+"""A batch of the graph's inputs, with PyTorch's rows."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    cases: list[tuple[np.ndarray, np.ndarray]]
-    """Batches of the graph's input, each with PyTorch's rows."""
-    extremes: np.ndarray
+    cases: list[Case]
+    extremes: Batch
     """One more batch, made to provoke large activations."""
     images: list[Image.Image]
     gates: list[GateResult]
-    tile: torch.Tensor | None = None
-    """One tile, as the processor gives it."""
-    fitting: np.ndarray | None = None
-    """Tiles to calibrate on."""
-    held_out: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    """Tiles of other calibration images, with PyTorch's rows."""
+    fitting: list[Batch] = field(default_factory=list)
+    """Single items to calibrate on."""
+    held_out: list[Case] = field(default_factory=list)
+    """Single items of other calibration images."""
 
 
 def gather_evidence(subject: Subject, calibration: PathLike | None) -> Evidence:
-    return _from_images(subject, calibration) if isinstance(subject, ImageSubject) else _from_features(subject)
-
-
-def _from_images(subject: ImageSubject, folder: PathLike | None) -> Evidence:
-    reference, geometry = subject.reference, subject.geometry
-    calibration = None if folder is None else sample_tiles(folder, geometry)
-    images = [scene(*size, seed) for seed, size in enumerate(_SIZES)]
-    sampled = []
-
-    def pixels() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for index, image in enumerate(images):
-            values = reference.pixel_values(image)
-            # The whole of the first image, and a part of each of the others.
-            sampled.append(values[len(values) // 2 if index else -1].clone())
-            yield make_tiles(image, plan_image(geometry, *image.size)), reference.levels(values)
-
-    gate = compare_pixels(pixels())
-    values = torch.stack(sampled[:_PROBE_TILES])
-    with _running(values):
-        rows = reference.rows(values)
-    evidence = Evidence([(reference.levels(values), rows)], extreme_tiles(*geometry.tile), images, [gate], values[:1])
-    if calibration is None:
+    if isinstance(subject, ProjectorSubject):
+        return _from_features(subject)
+    sample = None if calibration is None else sample_items(calibration, subject.geometry, subject.instruction())
+    evidence = _from_images(subject)
+    if sample is None:
         return evidence
-    held_out = calibration.held_out, reference.rows(reference.normalized(calibration.held_out))
-    return replace(evidence, fitting=calibration.fitting, held_out=[held_out])
+    held_out = [(item, subject.reference.rows(item)) for item in sample.held_out]
+    return replace(evidence, fitting=sample.fitting, held_out=held_out)
+
+
+def _from_images(subject: ImageSubject) -> Evidence:
+    reference, geometry, instruction = subject.reference, subject.geometry, subject.instruction()
+    images = [scene(*size, seed) for seed, size in enumerate(_SIZES)]
+    pixels, sampled = PixelComparison(), []
+    for index, image in enumerate(images):
+        items = reference.items(image, instruction)
+        pixels.add(tiles_of(our_items(geometry, image)), tiles_of(items))
+        # The whole of the first image, and a part of each of the others.
+        sampled.append(items[len(items) // 2 if index else -1])
+
+    if isinstance(geometry, Native):
+        pictures = [picture_of(centre_of(sampled[1], geometry, *grid)) for grid in _PROBE_GRIDS]
+        batches = [grid_batch(geometry, np.stack([picture, 255 - picture[::-1]])) for picture in pictures]
+        extremes = centre_of(sampled[1], geometry, *[_EXTREME_PIXELS // geometry.tile[0]] * 2)
+        extremes = grid_batch(geometry, extreme_tiles(*picture_of(extremes).shape[1::-1]))
+    else:
+        batches = [together(sampled[:_PROBE_TILES])]
+        if (other := subject.instruction("Hi")) is not None:
+            batches.append(Batch(batches[0].items[:2], {"instruction": np.array(other, np.int32)}))
+        extremes = Batch(extreme_tiles(*geometry.tile), batches[0].tables)
+    cases = []
+    for batch in batches:
+        with _running(batch):
+            cases.append((batch, reference.rows(batch)))
+    return Evidence(cases, extremes, images, [pixels.result()])
 
 
 @torch.no_grad()
@@ -75,19 +88,19 @@ def _from_features(subject: ProjectorSubject) -> Evidence:
     random = np.random.default_rng(0)
     cases = []
     for shape in _PROJECTOR_SHAPES:
-        features = torch.from_numpy(random.standard_normal((*shape, subject.width), np.float32))
-        with _running(features):
-            cases.append((features.numpy(), subject.module(features.clone()).numpy()))
+        batch = Batch(random.standard_normal((*shape, subject.width), np.float32))
+        with _running(batch):
+            cases.append((batch, subject.module(torch.tensor(batch.items)).numpy()))
     # Encoders' last layers have a few channels in the hundreds.
-    extremes = cases[-1][0] * np.where(random.random(subject.width) < 0.02, 100, 4).astype(np.float32)
-    return Evidence(cases, extremes, [], [])
+    extremes = batch.items * np.where(random.random(subject.width) < 0.02, 100, 4).astype(np.float32)
+    return Evidence(cases, Batch(extremes), [], [])
 
 
 @contextmanager
-def _running(inputs: torch.Tensor) -> Iterator[None]:
+def _running(batch: Batch) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         raise VisionBridgeError(
-            f"The model itself fails on an input of shape {list(inputs.shape)}: {summary(error)}"
+            f"The model itself fails on an input of shape {list(batch.items.shape)}: {summary(error)}"
         ) from error

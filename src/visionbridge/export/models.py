@@ -55,15 +55,19 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
     if not stored and not hasattr(getattr(model, "config", None), "model_type"):
         raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
     model_type = model.model_type() if stored else model.config.model_type
-    family = find_family(model_type)
+    find_family(model_type)  # before the config is built, which for an unknown model may need its own code
+    config = model.config() if stored else model.config
+    family = find_family(model_type, getattr(getattr(config, "vision_config", None), "model_type", None))
     with task("Loading the tower"):
         processor = with_overrides(_own_processor(model) if processor is None else processor, overrides)
         if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
             raise VisionBridgeError(
                 f"A {type(processor).__name__} lacks an image processor or a tokenizer. Pass the whole processor."
             )
-        geometry = family.geometry(processor.image_processor)
-        tower, embedding = (load_tower if stored else copy_tower)(model, family.tower_modules)
+        if fixed := sorted(set(overrides) & set(family.settings(processor))):
+            raise VisionBridgeError(f"This model's processor sets {fixed[0]} itself, so it cannot be overridden.")
+        geometry = family.geometry(processor, config)
+        tower = (load_tower if stored else copy_tower)(model, family.tower_modules)
 
     described = partial(
         Source, family=model_type, tower_modules=family.tower_modules, processor_overrides=dict(overrides)
@@ -75,16 +79,26 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
     else:
         source = described("hub", model.location, revision=model.revision)
     template = processor.chat_template or processor.tokenizer.chat_template
+    placeholder = family.placeholder(processor)
     language = Language(
         processor.tokenizer,
-        str(processor.image_token),
-        family.layout(processor),
+        placeholder,
+        family.layout(processor, config),
         template.get("default") if isinstance(template, dict) else template,
         processor,
-        embedding,
+        tower.embedding,
+        tower.embedding_scale,
+        str(getattr(processor, "image_token", placeholder)),
     )
-    reference = Reference(processor.image_processor, tower, family.features)
-    return ImageSubject(source, family.body(tower, geometry.tile), geometry, reference, language)
+    return ImageSubject(
+        source,
+        family.body(tower.model, geometry),
+        Reference(processor, tower.model, geometry, family),
+        language,
+        family.spatial,
+        family.deepstack(config),
+        family.reader(processor, config),
+    )
 
 
 def load_source(
@@ -105,7 +119,7 @@ def load_source(
 
 
 def load_tower_module(bundle: PathLike, model: Any = None, processor: Any = None) -> nn.Module:
-    """The module that was traced into a bundle: `[batch, height, width, 3]` uint8 to `[batch, tokens, hidden]`."""
+    """The module that was traced into a bundle: the graph's inputs to `[batch, tokens, hidden]`."""
     return load_source(Bundle.open(bundle), model, processor).module
 
 

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from transformers import ViTImageProcessor
 
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.manifest import Layout, Size, Source
+from visionbridge.bundle.manifest import Source
+from visionbridge.bundle.records import Size
+from visionbridge.bundle.text import Layout
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.pipeline import export
 from visionbridge.export.processors import fixed_size
-from visionbridge.export.reference import Reference
+from visionbridge.export.reference import Calls, Reference
 from visionbridge.export.subject import ImageSubject, Language, ProjectorSubject
 
 
@@ -82,7 +84,8 @@ def modules_subject(
     images = getattr(processor, "image_processor", processor)
     body = Chain(encoder, projector)
     source = Source("memory", f"{type(encoder).__name__} + {type(projector).__name__}", "modules")
-    return ImageSubject(source, body, fixed_size(images), Reference(images, body, Chain.__call__), language)
+    calls = Calls(features=lambda model, inputs: model(inputs["pixel_values"]))
+    return ImageSubject(source, body, Reference(images, body, fixed_size(images), calls), language)
 
 
 def export_projector(

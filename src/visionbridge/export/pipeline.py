@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import msgspec
 from onnx_ir.passes import common as passes
 
 from visionbridge import __version__
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.limits import enforce
-from visionbridge.bundle.manifest import Manifest, Precision, Tap, Tensor, Variant, parse_precision
+from visionbridge.bundle.manifest import Manifest, Precision, Tap, Tensor, Variant, parse_precision, split_names
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.export.evidence import TRACED_SIZES, gather_evidence
 from visionbridge.export.graphs.files import save_variant
-from visionbridge.export.language import compare_prompts, write_language
+from visionbridge.export.host_gates import host_gates
+from visionbridge.export.language import write_language, write_reader
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.subject import ImageSubject, Subject
 from visionbridge.export.taps import faithful_taps, find_taps
@@ -22,7 +24,6 @@ from visionbridge.export.tracing import output_spec, trace
 from visionbridge.export.variants import derive_variants, gate_variant
 from visionbridge.progress import log, task
 from visionbridge.runtime.building import build_engine
-from visionbridge.runtime.prompts import Prompter
 
 _PROBES = "probes.safetensors"
 
@@ -36,8 +37,7 @@ def export(
     force: bool,
 ) -> Bundle:
     """`load` is called once `out` is known to be writable, since it may take minutes."""
-    names = precision.split(",") if isinstance(precision, str) else precision
-    precisions = list(dict.fromkeys(map(parse_precision, names)))
+    precisions = list(map(parse_precision, split_names(precision)))
     if calibration is None and (lossy := [name for name in precisions if name in FORMATS]):
         raise VisionBridgeError(f"{lossy[0]} needs a tower for images, and --calibration, a folder of typical ones.")
     target = Path(out).resolve()  # now, since replacing a bundle may remove the working directory
@@ -61,42 +61,41 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision], calibrat
     with task("Tracing"):
         fp32, output, taps = _trace(subject, folder)
 
-    language, geometry = subject.language, subject.geometry
-    text = None if language is None else write_language(language, folder)
-    if language is not None and language.processor is not None:
-        assert text is not None and geometry is not None
-        prompter = Prompter(text, folder / text.tokenizer)
-        results.append(compare_prompts(language, prompter, geometry, int(output.shape[1]), evidence.images))
-        enforce(results, f"A prompt with the tower's {output.shape[1]} rows for each tile")
+    language = subject.language
+    manifest = Manifest(
+        producer=f"visionbridge {__version__}",
+        source=subject.source,
+        hidden_size=int(output.shape[2]),
+        inputs=subject.inputs,
+        output=output,
+        deepstack=subject.deepstack,
+        spatial=subject.spatial,
+        instruction=write_reader(subject.reader, folder) if subject.reader else None,
+        geometry=subject.geometry,
+        text=write_language(language, folder) if language else None,
+        variants={"fp32": fp32},
+        probes=_PROBES,
+    )
+    if isinstance(subject, ImageSubject):
+        results += host_gates(subject, manifest, folder, evidence.images)
+        enforce(results, f"What the runtime makes of the tower's {manifest.rows_per_item or 'own'} rows")
     Probes([Probe.sample(*case) for case in evidence.cases], language.embedding if language else None).save(
         folder / _PROBES
     )
 
-    variants: dict[Precision, Variant] = {"fp32": fp32}
+    variants = dict(manifest.variants)
     results += gate_variant(folder, fp32, "fp32", evidence)
-    if isinstance(subject, ImageSubject) and evidence.tile is not None:
-        taps = faithful_taps(taps, subject.reference, folder / fp32.graph, evidence.tile)
+    if isinstance(subject, ImageSubject):
+        taps = faithful_taps(taps, subject.reference, folder / fp32.graph, evidence.cases[0][0][:1])
     for precision, variant in derive_variants(folder / fp32.graph, precisions, evidence, taps):
         variants[precision] = variant
         results += gate_variant(folder, variant, precision, evidence)
-    return Manifest(
-        producer=f"visionbridge {__version__}",
-        source=subject.source,
-        hidden_size=int(output.shape[2]),
-        inputs=(subject.input,),
-        output=output,
-        geometry=geometry,
-        text=text,
-        variants=variants,
-        probes=_PROBES,
-        taps=tuple(taps),
-        parity=tuple(results),
-    )
+    return msgspec.structs.replace(manifest, variants=variants, taps=tuple(taps), parity=tuple(results))
 
 
 def _trace(subject: Subject, folder: Path) -> tuple[Variant, Tensor, list[Tap]]:
     module = subject.module
-    model = trace(module, subject.input, TRACED_SIZES)
+    model = trace(module, subject.inputs, TRACED_SIZES)
     output = output_spec(model)
     taps = find_taps(model, module, subject.reference.model) if isinstance(subject, ImageSubject) else []
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine

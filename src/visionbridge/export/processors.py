@@ -10,7 +10,8 @@ import torchvision
 from PIL import Image
 from transformers import AutoImageProcessor, AutoProcessor
 
-from visionbridge.bundle.manifest import Filter, FixedSize, Size
+from visionbridge.bundle.records import Size
+from visionbridge.bundle.rules import Filter, FixedSize
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError, summary
 
@@ -19,6 +20,8 @@ _FILTERS: dict[int, Filter] = {
     Image.Resampling.BICUBIC: "bicubic",
     Image.Resampling.LANCZOS: "lanczos",
 }
+# Qwen's processors take these names too, but keep them under `size`.
+_AREA_SETTINGS = {"min_pixels": "size.shortest_edge", "max_pixels": "size.longest_edge"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
         return processor
     images = processor.image_processor
     settings = {name: value for name, value in images.to_dict().items() if not name.endswith(("_type", "_class"))}
+    settings = {name: value for name, value in settings.items() if name not in _AREA_SETTINGS}
     for key, value in overrides.items():
+        if hasattr(images, "merge_size"):
+            key = _AREA_SETTINGS.get(key, key)
         name, _, part = key.partition(".")
         if name not in settings and not (name in images.valid_kwargs.__annotations__ and hasattr(images, name)):
             raise VisionBridgeError(
@@ -78,6 +84,18 @@ def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
 
 def unsupported(setting: str, value: object) -> VisionBridgeError:
     return VisionBridgeError(f"The image processor's setting {setting}={value!r} is not supported.")
+
+
+def require_settings(processor: Any, **wanted: object) -> None:
+    for name, value in wanted.items():
+        found = getattr(processor, name, None)
+        if (bool(found) if isinstance(value, bool) else found) != value:
+            raise VisionBridgeError(f"The processor's setting {name}={found!r} is not supported: it must be {value!r}.")
+
+
+def mean_colour(images: Any) -> tuple[int, int, int]:
+    red, green, blue = (int(mean * 255) for mean in images.image_mean)
+    return red, green, blue
 
 
 def size_of(setting: Any) -> dict[str, int]:
@@ -111,8 +129,7 @@ def fixed_size(images: Any) -> FixedSize:
     if getattr(images, "do_pad", False):
         if not hasattr(images, "pad_to_square"):
             raise unsupported("do_pad", images.do_pad)
-        red, green, blue = (int(mean * 255) for mean in images.image_mean)
-        fill = red, green, blue
+        fill = mean_colour(images)
     if getattr(images, "do_center_crop", False):
         tile = size_of(images.crop_size)["width"], size_of(images.crop_size)["height"]
     elif isinstance(resize, int) and fill is None:

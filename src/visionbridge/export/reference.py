@@ -1,6 +1,7 @@
 """PyTorch's side of every comparison."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,40 +10,99 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.rules import Geometry, Native
+from visionbridge.export.items import grid_batch, picture_of
 from visionbridge.export.processors import Normalization
+from visionbridge.runtime.passes import Kind
+
+Inputs = Mapping[str, Any]
+"""What an image processor returns."""
+
+
+def image_features(model: Any, inputs: Inputs) -> Any:
+    """The model's own `get_image_features`, with any DeepStack rows after the rest."""
+    taken = inspect.signature(model.get_image_features).parameters
+    output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
+    return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+
+
+def stacked(inputs: Inputs, images: Any) -> Sequence[Tensor]:
+    values = inputs["pixel_values"]
+    return values.reshape(-1, *values.shape[-3:]).unbind()
+
+
+def joined(rows: Any) -> Tensor:
+    """Tensors of rows, in lists to any depth, as one `[rows, hidden]`."""
+    return rows.reshape(-1, rows.shape[-1]) if isinstance(rows, Tensor) else torch.cat(list(map(joined, rows)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    """How to get a model's own results. The defaults suit most."""
+
+    settings: Callable[[Any], Mapping[str, Any]] = lambda processor: {}
+    """What the processor passes to its image processor."""
+    pictures: Callable[[Inputs, Any], Sequence[Tensor]] = stacked
+    """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
+    features: Callable[[Any, Inputs], Any] = image_features
+    """From the base model and the inputs: the rows."""
+    tile_features: Callable[[Any, Inputs], Any] | None = None
+    """The rows of one tile, if `features` takes only whole images. Their arrangement is then gated as well."""
+    ask: Callable[[Any, str, list[Image.Image]], Inputs] = lambda processor, text, images: processor(
+        text=[text], images=[images]
+    )
+    """The processor's result for a text with markers, and its images."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A model's own preprocessing and its own rows, with none of our code between them."""
+    """A model's own preprocessing and its own rows."""
 
-    image_processor: Any
+    processor: Any
     model: Any
-    features: Callable[[Any, Tensor], Any]
-    """The model and `[tiles, 3, height, width]`, to the tiles' rows in order: one tensor, or several."""
+    geometry: Geometry
+    calls: Calls
 
-    def pixel_values(self, image: Image.Image) -> Tensor:
-        """`[tiles, 3, height, width]`, normalised."""
-        values = self.image_processor(images=[image], return_tensors="pt")["pixel_values"]
-        return values.reshape(-1, *values.shape[-3:])
+    @property
+    def image_processor(self) -> Any:
+        return getattr(self.processor, "image_processor", self.processor)
 
-    def levels(self, pixel_values: Tensor) -> np.ndarray:
-        """The same pixels as our graph takes them: `[tiles, height, width, 3]`, uint8."""
+    def inputs(self, images: Sequence[Any], **changes: Any) -> Inputs:
+        settings = {**self.calls.settings(self.processor), **changes}
+        found = self.image_processor(images=list(images), return_tensors="pt", **settings)
+        return {"pixel_values": found} if isinstance(found, Tensor) else found
+
+    def items(self, image: Image.Image, instruction: tuple[int, ...] | None = None) -> list[Batch]:
+        """The processor's pixels as our graph takes them, one item to a batch."""
+        normalization, items = Normalization.of(self.image_processor), []
+        for picture in self.calls.pictures(self.inputs([image]), self.image_processor):
+            levels = (picture.permute(1, 2, 0).numpy() - normalization.shift) / normalization.scale
+            levels = np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)[None]
+            native = isinstance(self.geometry, Native)
+            items.append(
+                grid_batch(self.geometry, levels) if native else Kind(None, instruction).batch(self.geometry, levels)
+            )
+        return items
+
+    def rows(self, batch: Batch) -> np.ndarray:
+        """`[items, tokens, hidden]`. One item at a time, which bounds memory."""
+        features = self.calls.tile_features or self.calls.features
+        return np.stack([self._run(features, self._item_inputs(item)) for item in batch.singles()])
+
+    def image_rows(self, image: Image.Image) -> np.ndarray:
+        return self._run(self.calls.features, self.inputs([image]))
+
+    def _item_inputs(self, item: Batch) -> Inputs:
+        if isinstance(self.geometry, Native):
+            whole = {"do_image_splitting": False} if hasattr(self.image_processor, "do_image_splitting") else {}
+            return self.inputs([Image.fromarray(picture_of(item))], do_resize=False, **whole)
         normalization = Normalization.of(self.image_processor)
-        levels = (pixel_values.permute(0, 2, 3, 1).numpy() - normalization.shift) / normalization.scale
-        return np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)
-
-    def normalized(self, levels: np.ndarray) -> Tensor:
-        """The inverse of `levels`."""
-        normalization = Normalization.of(self.image_processor)
-        return torch.from_numpy(levels * normalization.scale + normalization.shift).permute(0, 3, 1, 2).contiguous()
+        values = torch.from_numpy(item.items * normalization.scale + normalization.shift).permute(0, 3, 1, 2)
+        return {"pixel_values": values.contiguous()} | {name: torch.tensor(t) for name, t in item.tables.items()}
 
     @torch.no_grad()
-    def rows(self, pixel_values: Tensor) -> np.ndarray:
-        """`[tiles, tokens, hidden]`. One tile at a time, which bounds memory."""
-        tiles = []
-        for tile in pixel_values.split(1):
-            rows = self.features(self.model, tile.to(next(self.model.parameters(), tile).device))
-            rows = rows if isinstance(rows, Tensor) else torch.cat(list(rows))
-            tiles.append(rows.reshape(-1, rows.shape[-1]).float().cpu().numpy())
-        return np.stack(tiles)
+    def _run(self, features: Callable[[Any, Inputs], Any], inputs: Inputs) -> np.ndarray:
+        device = next(self.model.parameters(), torch.empty(0)).device
+        moved = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        return joined(features(self.model, moved)).float().cpu().numpy()

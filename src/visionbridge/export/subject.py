@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from visionbridge.bundle import manifest
-from visionbridge.bundle.manifest import Geometry, Layout, Source
+from visionbridge.bundle.manifest import Source
 from visionbridge.bundle.probes import EmbeddingSample
+from visionbridge.bundle.rules import Area, Geometry, Native
+from visionbridge.bundle.text import Layout
 from visionbridge.export.processors import Normalization
 from visionbridge.export.reference import Reference
+from visionbridge.runtime.drawings import USUAL_QUESTION
 
 
 class PixelTower(nn.Module):
-    """`[batch, height, width, 3]` uint8 in, so that a quarter of the bytes cross the bus, and rows out."""
+    """uint8 in, so that a quarter of the bytes cross the bus, and rows out."""
 
     scale: Tensor
     shift: Tensor
@@ -25,9 +28,10 @@ class PixelTower(nn.Module):
         self.register_buffer("scale", torch.tensor(normalization.scale))
         self.register_buffer("shift", torch.tensor(normalization.shift))
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, *tables: Tensor) -> Tensor:
         # The cast comes first: TensorRT can do nothing else with uint8.
-        return self.body((pixels.to(self.scale.dtype) * self.scale + self.shift).permute(0, 3, 1, 2))
+        values = pixels.to(self.scale.dtype) * self.scale + self.shift
+        return self.body(values.permute(0, 3, 1, 2) if values.ndim == 4 else values, *tables)
 
 
 @dataclass(frozen=True)
@@ -41,24 +45,50 @@ class Language:
     processor: Any = None
     """If there is one, its ids are what ours are gated on."""
     embedding: EmbeddingSample | None = None
+    embedding_scale: float = 1.0
+    marker: str | None = None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The part of a tower that reads the prompt."""
+
+    tokenizer: Any
+    longest: int
 
 
 @dataclass(frozen=True)
 class ImageSubject:
     source: Source
     body: nn.Module
-    """`[tiles, 3, height, width]`, normalised, to `[tiles, tokens, hidden]`."""
-    geometry: Geometry
     reference: Reference
     language: Language | None
+    spatial: bool = True
+    deepstack: int = 0
+    reader: Reader | None = None
 
     @property
-    def input(self) -> manifest.Tensor:
-        return manifest.Tensor("pixels", "uint8", ("batch", self.geometry.tile[1], self.geometry.tile[0], 3))
+    def geometry(self) -> Geometry:
+        return self.reference.geometry
+
+    @property
+    def inputs(self) -> tuple[manifest.Tensor, ...]:
+        rule = self.geometry
+        tables: dict[str, tuple[str | int, ...]] = {"cells": ("tokens", 2)} if isinstance(rule, Native) else {}
+        if isinstance(rule, Area) and rule.window:
+            tables |= {"members": ("windows", rule.window**2), "slots": ("tokens",)}
+        if self.reader:
+            tables["instruction"] = ("length",)
+        leading = ("batch", "tokens") if isinstance(rule, Native) else ("batch",)
+        pixels = manifest.Tensor("pixels", "uint8", (*leading, rule.tile[1], rule.tile[0], 3))
+        return pixels, *(manifest.Tensor(name, "int32", shape) for name, shape in tables.items())
 
     @property
     def module(self) -> nn.Module:
         return PixelTower(self.body, Normalization.of(self.reference.image_processor)).eval()
+
+    def instruction(self, text: str = USUAL_QUESTION) -> tuple[int, ...] | None:
+        return tuple(self.reader.tokenizer(text)["input_ids"][: self.reader.longest]) if self.reader else None
 
 
 @dataclass(frozen=True)
@@ -69,10 +99,13 @@ class ProjectorSubject:
     width: int
     language: Language | None
     geometry: None = None
+    spatial: bool = False
+    deepstack: int = 0
+    reader: None = None
 
     @property
-    def input(self) -> manifest.Tensor:
-        return manifest.Tensor("features", "float32", ("batch", "tokens", self.width))
+    def inputs(self) -> tuple[manifest.Tensor, ...]:
+        return (manifest.Tensor("features", "float32", ("batch", "tokens", self.width)),)
 
 
 Subject = ImageSubject | ProjectorSubject

@@ -1,6 +1,7 @@
 """Taps tie values of the graph to the source's modules, so that a fault can be traced to the block it starts in."""
 
 import ast
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -11,12 +12,15 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor, nn
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.manifest import GateResult, Precision, Tap
 from visionbridge.export.graphs.editing import FLOAT, Editor
 from visionbridge.export.graphs.files import open_derived
 from visionbridge.export.graphs.widening import widen
+from visionbridge.export.items import grid_of
 from visionbridge.export.reference import Reference
+from visionbridge.export.tracing import SCOPE
 
 _LISTS = nn.ModuleList, nn.Sequential
 
@@ -24,7 +28,7 @@ _LISTS = nn.ModuleList, nn.Sequential
 def find_taps(model: ir.Model, traced: nn.Module, source: nn.Module) -> list[Tap]:
     """Candidates, in the graph's order, from the module scopes that the exporter notes on each node."""
     names = {module: name for name, module in source.named_modules()}
-    blocks = {scope: names[module] for scope, module in _blocks(traced, "", source, names)}
+    blocks = {scope: names[module] for scope, module in _blocks(traced, SCOPE, source, names)}
     nodes: dict[str, list[ir.Node]] = {}
     for node in model.graph:
         for scope in ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")):
@@ -43,19 +47,21 @@ def find_taps(model: ir.Model, traced: nn.Module, source: nn.Module) -> list[Tap
 def _blocks(
     module: nn.Module, scope: str, source: nn.Module, names: dict[nn.Module, str]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules of the source that hold no list of layers."""
+    """The outermost modules of the source that hold no list of layers, and those that ours say they stand for."""
     for name, child in module.named_children():
-        if child in names and child is not source and not any(isinstance(part, _LISTS) for part in child.modules()):
+        if own := getattr(child, "stands_for", None):
+            yield scope + name, own[0]
+        elif child in names and child is not source and not any(isinstance(part, _LISTS) for part in child.modules()):
             yield scope + name, child
         else:
             yield from _blocks(child, f"{scope}{name}.", source, names)
 
 
 def compare_taps(
-    taps: Sequence[Tap], reference: Reference, graph: Path, precision: Precision, tile: Tensor
+    taps: Sequence[Tap], reference: Reference, graph: Path, precision: Precision, item: Batch
 ) -> list[tuple[Tap, GateResult]]:
-    """Each tap that the source has, on one tile, `[1, 3, height, width]`. The graph runs on the CPU."""
-    expected = _from_pytorch(taps, reference, tile)
+    """Each tap that the source has, on one item. The graph runs on the CPU."""
+    expected = _from_pytorch(taps, reference, item)
     taps = [tap for tap in taps if tap in expected]
     if not taps:
         return []
@@ -64,23 +70,38 @@ def compare_taps(
     values = ir.convenience.create_value_mapping(model.graph)
     model.graph.outputs[:] = [editor.cast(values[tap.value], FLOAT) for tap in taps]
     session = open_derived(widen(editor.finish(), keep_rounding=True), graph.parent)
-    found = session.run(None, {session.get_inputs()[0].name: reference.levels(tile)})
+    found = session.run(None, item.feed(session))
     results = []
     for tap, ours in zip(taps, found, strict=True):
         theirs = expected[tap]
+        if grid_of(item) and ours.ndim == theirs.ndim == 3:
+            theirs = theirs[:, : ours.shape[1]]  # a processor may pad the picture's patches
         if ours.shape == theirs.shape and ours.ndim == 4:  # a feature map: its channels make a token
             ours, theirs = np.moveaxis(ours, 1, -1), np.moveaxis(theirs, 1, -1)
-        results.append((tap, compare_rows([(ours, theirs)], precision)))
+        gates = [compare_rows([(arranged, theirs)], precision) for arranged in _orders(ours, theirs.shape, item)]
+        results.append((tap, max(gates, key=lambda gate: gate.metrics.get("mean_cosine", -2))))
     return results
 
 
-def faithful_taps(taps: Sequence[Tap], reference: Reference, graph: Path, tile: Tensor) -> list[Tap]:
+def _orders(ours: np.ndarray, shape: tuple[int, ...], item: Batch) -> list[np.ndarray]:
+    """A model may keep a picture's patches cell by cell, as we do, or line by line, or window by window."""
+    if (grid := grid_of(item)) is None or ours.size != math.prod(shape) or ours.shape[-1] != shape[-1]:
+        return [ours]
+    orders, (patches, rest) = [ours], divmod(ours.size // shape[-1], math.prod(grid))
+    if not rest and (merge := math.isqrt(patches)) ** 2 == patches:
+        orders.append(ours.reshape(*grid, merge, merge, -1).swapaxes(1, 2))
+        if "slots" in item.tables:
+            orders.append(ours.reshape(math.prod(grid), -1)[item.tables["slots"].argsort()])
+    return [order.reshape(shape) for order in orders]
+
+
+def faithful_taps(taps: Sequence[Tap], reference: Reference, graph: Path, item: Batch) -> list[Tap]:
     """The exporter's optimizer moves work across modules' borders, so only taps that are seen to match are kept."""
-    results = compare_taps(taps, reference, graph, "fp32", tile)
+    results = compare_taps(taps, reference, graph, "fp32", item)
     return [tap for tap, result in results if result.metrics.get("mean_cosine", 0) > 0.99999]
 
 
-def _from_pytorch(taps: Sequence[Tap], reference: Reference, tile: Tensor) -> dict[Tap, np.ndarray]:
+def _from_pytorch(taps: Sequence[Tap], reference: Reference, item: Batch) -> dict[Tap, np.ndarray]:
     found = {}
 
     def keep(tap: Tap, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -93,5 +114,5 @@ def _from_pytorch(taps: Sequence[Tap], reference: Reference, tile: Tensor) -> di
         for tap in taps:
             with suppress(AttributeError):  # the source may be another model than the bundle's
                 hooks.enter_context(reference.model.get_submodule(tap.module).register_forward_hook(partial(keep, tap)))
-        reference.rows(tile)
+        reference.rows(item)
     return found

@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -16,20 +16,32 @@ from visionbridge.errors import VisionBridgeError, summary
 
 OPSET = 23  # the first with Attention, which TensorRT reads since 10.14
 OUTPUT = "rows"
+SCOPE = "traced."
+"""What the names of the traced module's parts begin with, in the graph's notes."""
 
 
-def trace(module: torch.nn.Module, spec: Tensor, sizes: dict[str, int]) -> ir.Model:
-    """`sizes` gives each symbolic axis of `spec` its length in the traced example."""
-    shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
-    axes = {index: axis for index, axis in enumerate(spec.shape) if isinstance(axis, str)}
+class _Listed(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.traced = module
+
+    def forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        return self.traced(*inputs)
+
+
+def trace(module: torch.nn.Module, specs: Sequence[Tensor], sizes: dict[str, int]) -> ir.Model:
+    """`sizes` gives each symbolic axis of the inputs its length in the traced example."""
+    shapes = [[sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape] for spec in specs]
+    examples = [torch.from_numpy(np.zeros(shape, spec.dtype)) for shape, spec in zip(shapes, specs, strict=True)]
+    axes = [{index: axis for index, axis in enumerate(spec.shape) if isinstance(axis, str)} for spec in specs]
     try:
         with quietly(), torch.no_grad():
             program = torch.onnx.export(
-                module,
-                (torch.from_numpy(np.zeros(shape, spec.dtype)),),
+                _Listed(module).eval(),
+                (examples,),
                 dynamo=True,
                 opset_version=OPSET,
-                input_names=[spec.name],
+                input_names=[spec.name for spec in specs],
                 output_names=[OUTPUT],
                 dynamic_shapes=(axes,),
                 verbose=False,
@@ -39,10 +51,14 @@ def trace(module: torch.nn.Module, spec: Tensor, sizes: dict[str, int]) -> ir.Mo
     assert program is not None
     model = program.model
     # The exporter fixes an axis, with no error, when the model's code depends on its length.
-    traced = model.graph.inputs[0].shape
-    assert traced is not None
-    if frozen := [name for index, name in axes.items() if traced.is_static(index)]:
-        raise VisionBridgeError(f"The model's code fixes the length of the {frozen[0]} axis, which must stay dynamic.")
+    for value, named in zip(model.graph.inputs, axes, strict=True):
+        assert value.shape is not None
+        if fixed := [name for index, name in named.items() if value.shape.is_static(index)]:
+            raise VisionBridgeError(f"The model's code fixes the length of the {fixed[0]} axis, which must be dynamic.")
+    # Where one value is clamped several times, the exporter's optimizer gives the bounds one name and loses some.
+    for value in dict.fromkeys(value for node in model.graph for value in node.inputs if value is not None):
+        if value.const_value is not None and not (value.producer() or value.is_initializer()):
+            model.graph.register_initializer(value)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     return model
 

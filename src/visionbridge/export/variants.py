@@ -25,15 +25,15 @@ def derive_variants(
 ) -> Iterator[tuple[Precision, Variant]]:
     folder = graph.parent
     batches = [evidence.extremes, *(inputs for inputs, _ in evidence.cases + evidence.held_out)]
-    surveyed = [item[None] for batch in batches for item in batch]
+    surveyed = [item for batch in batches for item in batch.singles()]
     if halves := [precision for precision in precisions if precision in HALVES]:
         peaks = survey(graph, surveyed) if "fp16" in halves else {}
         for precision in halves:
             yield precision, save_variant(to_half(ir.load(graph), HALVES[precision], peaks), folder, precision)
     if lossy := [precision for precision in precisions if precision in FORMATS]:
-        assert evidence.fitting is not None
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            trials, untouched = evidence.held_out + evidence.cases, {tap.value for tap in taps}
+            probes = [(batch[[i]], rows[[i]]) for batch, rows in evidence.cases for i in range(len(batch))]
+            trials, untouched = [evidence.held_out, probes], {tap.value for tap in taps}
             quantizer = Quantizer(graph, Path(scratch), evidence.fitting, trials, surveyed, untouched)
             for precision in lossy:
                 model, quantization = quantizer.convert(precision)
@@ -49,7 +49,7 @@ def gate_variant(folder: Path, variant: Variant, precision: Precision, evidence:
     # Each case whole, and its last item alone: neither is the traced batch size.
     batches = [(inputs[part], rows[part]) for inputs, rows in evidence.cases for part in (slice(None), slice(-1, None))]
     if precision in FORMATS:
-        batches += [(inputs[[i]], rows[[i]]) for inputs, rows in evidence.held_out for i in range(len(inputs))]
+        batches += evidence.held_out
     results = []
     with task(f"Checking {precision}"):
         for open_backend in openers:

@@ -1,16 +1,19 @@
 """The GPU path with the tower under `torch.compile` and CUDA graphs, for a GPU that has PyTorch and no TensorRT."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import cupy
 import torch
 
+from visionbridge.bundle.batches import Batch, Shape, Shapes
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.manifest import Manifest, Precision, parse_precision
+from visionbridge.bundle.manifest import Manifest, Precision, Profile, parse_precision
 from visionbridge.engines.gpu import require_gpu
+from visionbridge.engines.profiles import batch_limit, batch_of, largest_shapes, make_profiles
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.device.backend import DeviceBackend
@@ -41,45 +44,71 @@ def compiled_encoder(
     if not torch.cuda.is_available():
         raise UnavailableError("This build of PyTorch has no CUDA.")
     module = copy.deepcopy(tower).to(f"cuda:{device}", _DTYPES[wanted]).eval().requires_grad_(False)
-    runner = partial(_Runner, torch.compile(module, fullgraph=True), opened.manifest, max_batch, device)
-    backend = DeviceBackend("torch", wanted, f"PyTorch {torch.__version__}", gpu, runner, lambda item: max_batch)
+    profiles = dict(enumerate(make_profiles(opened.manifest, max_batch, None)))
+    runner = partial(_Runner, torch.compile(module, fullgraph=True), opened.manifest, profiles, device)
+    library = f"PyTorch {torch.__version__}"
+    backend = DeviceBackend("torch", wanted, library, gpu, runner, partial(batch_of, profiles))
     return Encoder(opened, backend.start(opened, gpu_jpeg), cache_bytes)
 
 
 class _Runner:
     def __init__(
-        self, tower: Callable[..., torch.Tensor], manifest: Manifest, max_batch: int, device: int, stream: Any
+        self,
+        tower: Callable[..., torch.Tensor],
+        manifest: Manifest,
+        profiles: Mapping[int, Profile],
+        device: int,
+        stream: Any,
     ) -> None:
-        self._tower, self._max_batch = tower, max_batch
+        self._tower, self._manifest, self._profiles = tower, manifest, profiles
         self._stream = torch.cuda.ExternalStream(stream.ptr, device)
         self._pool = torch.cuda.graph_pool_handle()  # graphs on one stream never overlap, so they can share memory
-        inputs, rows = ((max_batch, *map(int, spec.shape[1:])) for spec in (manifest.inputs[0], manifest.output))
+        sizes: dict[str, int] = {}
+        for profile in profiles.values():
+            for name, shape in self._named(largest_shapes(profile)).items():
+                sizes[name] = max(sizes.get(name, 0), math.prod(shape))
+        self.capacity = sizes[manifest.inputs[0].name]
         with torch.cuda.stream(self._stream):
-            self._inputs = torch.zeros(inputs, dtype=torch.uint8, device=device)
-            self._rows = torch.zeros(rows, dtype=torch.float32, device=device)
-        self._views = cupy.from_dlpack(self._inputs), cupy.from_dlpack(self._rows)
-        self.prepare = RecurringShapes(lambda shape: self._pass(shape[0], partial(self._run, shape[0])), self._capture)
+            self._buffers = {
+                spec.name: torch.zeros(sizes[spec.name], dtype=getattr(torch, spec.dtype), device=device)
+                for spec in (*manifest.inputs, manifest.output)
+            }
+        self._shared = {name: cupy.from_dlpack(buffer) for name, buffer in self._buffers.items()}
+        self.prepare = RecurringShapes(lambda shapes: self._pass(shapes, partial(self._run, shapes)), self._capture)
 
-    def batch_limit(self, item: tuple[int, ...]) -> int:
-        return self._max_batch
+    def batch_limit(self, item: Shape) -> int:
+        return batch_limit(self._profiles, item, "Pass a smaller max_tokens to `encode`.")
 
-    def _pass(self, batch: int, work: Callable[[], None]) -> Pass:
+    def _named(self, shapes: Shapes) -> dict[str, Shape]:
+        manifest, items = self._manifest, shapes.items
+        rows = items[0], manifest.rows_per_item or items[1] * (1 + manifest.deepstack), manifest.hidden_size
+        return {manifest.inputs[0].name: items, **dict(shapes.tables), manifest.output.name: rows}
+
+    def _views(self, buffers: Mapping[str, Any], shapes: Shapes) -> tuple[Batch, Any]:
+        views = {name: buffers[name][: math.prod(shape)].reshape(shape) for name, shape in self._named(shapes).items()}
+        rows = views.pop(self._manifest.output.name)
+        return Batch(views.pop(self._manifest.inputs[0].name), views), rows
+
+    def _pass(self, shapes: Shapes, work: Callable[[], None]) -> Pass:
         def launch() -> None:
             with torch.cuda.stream(self._stream):
                 work()
 
-        return Pass(self._views[0][:batch], self._views[1][:batch], launch)
+        return Pass(*self._views(self._shared, shapes), launch)
 
     @torch.no_grad()
-    def _run(self, batch: int) -> None:
-        inputs = self._inputs[:batch].detach()
-        torch._dynamo.maybe_mark_dynamic(inputs, 0)
+    def _run(self, shapes: Shapes) -> None:
+        batch, rows = self._views(self._buffers, shapes)
+        given: dict[str, Any] = {self._manifest.inputs[0].name: batch.items, **batch.tables}
+        inputs = [given[spec.name].detach() for spec in self._manifest.inputs]
+        for spec, tensor in zip(self._manifest.inputs, inputs, strict=True):
+            torch._dynamo.maybe_mark_dynamic(tensor, [i for i, axis in enumerate(spec.shape) if isinstance(axis, str)])
         with CAPTURE_LOCK:  # compiling times kernels, for which it synchronizes the device
-            self._rows[:batch].copy_(self._tower(inputs))
+            rows.copy_(self._tower(*inputs))
 
-    def _capture(self, shape: tuple[int, ...]) -> Pass:
-        self._pass(shape[0], partial(self._run, shape[0])).launch()  # this thread may have no cuBLAS handle yet
+    def _capture(self, shapes: Shapes) -> Pass:
+        self._pass(shapes, partial(self._run, shapes)).launch()  # this thread may have no cuBLAS handle yet
         graph = torch.cuda.CUDAGraph()
         with CAPTURE_LOCK, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            self._run(shape[0])
-        return self._pass(shape[0], graph.replay)
+            self._run(shapes)
+        return self._pass(shapes, graph.replay)

@@ -1,19 +1,23 @@
 """Generation with a transformers model from a bundle's rows. The model's own tower is never loaded or run."""
 
+import inspect
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast, TextStreamer
 
 from visionbridge.bundle.folder import PathLike
 from visionbridge.checkpoints import halves
+from visionbridge.checkpoints.halves import context_of
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError
+from visionbridge.integrations import hooks
 from visionbridge.runtime import Encoder, ImageFeatures, Prompt
-from visionbridge.runtime.prompts import Features
+from visionbridge.runtime.features import Features
 
 __all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs"]
 
@@ -30,14 +34,21 @@ def load_llm(
     By default it runs in float32 beside the cpu backend, and in its own dtype on the GPU of any other.
     """
     checkpoint = Checkpoint.of(encoder.bundle, llm, "--llm", trust_remote_code)
-    if (width := checkpoint.config().get_text_config().hidden_size) != encoder.hidden_size:
+    width = checkpoint.config().get_text_config().hidden_size
+    if width != encoder.hidden_size and encoder.text.layout.place != "cross_attention":
         raise VisionBridgeError(
             f"The rows are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
         )
     gpu = encoder.tower.gpu
     device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")
     dtype = dtype or (torch.float32 if device == "cpu" else "auto")
-    return halves.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype).to(device)
+    return _language_model(halves.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype)).to(device)
+
+
+def _language_model(model: Any) -> Any:
+    """The model itself, unless it can do nothing without pixels."""
+    pixels = inspect.signature(model.generate).parameters.get("pixel_values")
+    return model.language_model if pixels is not None and pixels.default is pixels.empty else model
 
 
 def load_tokenizer(encoder: Encoder) -> Any:
@@ -56,38 +67,82 @@ def _tokenizer(saved: str, template: str | None, special_tokens: tuple[tuple[str
     )
 
 
-def model_inputs(model: Any, encoder: Encoder, prompt: Prompt, features: Features) -> dict[str, torch.Tensor]:
-    """Keyword arguments for the model's `forward`."""
+def model_inputs(model: Any, encoder: Encoder, prompt: Prompt, features: Features) -> dict[str, Any]:
+    """Keyword arguments for the model's `forward`: the embeddings, and all else that its family needs."""
+    model, layout = _language_model(model), encoder.text.layout
+    encoder.check_context(prompt, features, context_of(model.config))
     embeddings = encoder.stitch(prompt, features, model.get_input_embeddings())
-    return {
-        "inputs_embeds": embeddings,
-        "attention_mask": torch.as_tensor(prompt.attention_mask, device=embeddings.device),
-        "position_ids": torch.as_tensor(prompt.position_ids, device=embeddings.device),
-    }
+    taken = inspect.signature(model.forward).parameters
+    inputs = {"attention_mask": prompt.attention_mask}
+    if not model.config.is_encoder_decoder:
+        inputs["position_ids"] = prompt.position_ids
+    if layout.positions == "mrope":
+        _require(model, hasattr(model.base_model, "get_rope_index"), "positions in two dimensions")
+        # Its masks are made from a first, flat axis.
+        flat = (prompt.attention_mask.cumsum(1) - 1) * prompt.attention_mask
+        inputs["position_ids"] = np.concatenate([flat[None], prompt.position_ids])
+    if prompt.token_type_ids is not None:
+        names = [name for name in ("token_type_ids", "mm_token_type_ids") if name in taken]
+        _require(model, bool(names), "attention in both directions")
+        inputs[names[0]] = prompt.token_type_ids
+    if prompt.image_attention_mask is not None:
+        _require(model, "image_attention_mask" in taken, "cross-attention")
+        inputs["image_attention_mask"] = prompt.image_attention_mask
+    tensors = {name: torch.as_tensor(array, device=embeddings.device) for name, array in inputs.items()}
+    if "per_layer_inputs" in taken and model.config.get_text_config().hidden_size_per_layer_input:
+        ids = np.where(prompt.input_ids == encoder.text.placeholder_id, _pad_id(model), prompt.input_ids)
+        look_up = model.get_decoder().get_per_layer_inputs
+        tensors["per_layer_inputs"] = look_up(torch.as_tensor(ids, device=embeddings.device), None)
+    return {"inputs_embeds": embeddings, **tensors, **hooks.prepare(model, encoder, prompt, features, embeddings)}
+
+
+def _pad_id(model: Any) -> int:
+    return int(model.config.get_text_config().pad_token_id)
+
+
+def _require(model: Any, able: bool, need: str) -> None:
+    if not able:
+        raise VisionBridgeError(f"This bundle's rows need an LLM with {need}, and a {type(model).__name__} has none.")
 
 
 @torch.no_grad()
 def generate(model: Any, encoder: Encoder, prompt: Prompt, features: Features, **options: Any) -> Any:
-    """`model.generate`, with its options and its result: the prompt's ids and then the new ones."""
+    """`model.generate`, with its options and its result: the prompt's ids, unless it has an encoder, and the new."""
+    model = _language_model(model)
+    inputs = model_inputs(model, encoder, prompt, features)
+    if model.config.is_encoder_decoder:
+        return model.generate(**inputs, **options)
     if not prompt.attention_mask[:, -1].all():
         raise VisionBridgeError("A batch that is padded on the right cannot be generated from. Pad it on the left.")
-    inputs = model_inputs(model, encoder, prompt, features)
-    del inputs["position_ids"]  # generation counts them from the mask
+    if encoder.text.layout.positions == "flat":
+        del inputs["position_ids"]  # generation counts them from the mask
     # With the ids as well, repetition penalties and stopping rules see the prompt, as they do with pixels.
-    ids = torch.as_tensor(prompt.input_ids, device=inputs["inputs_embeds"].device)
-    return model.generate(input_ids=ids, **inputs, **options)
+    ids = np.where(prompt.input_ids < 0, encoder.text.pad_id, prompt.input_ids)
+    inputs["input_ids"] = torch.as_tensor(ids, device=inputs["inputs_embeds"].device)
+    if encoder.text.layout.place == "cross_attention":
+        del inputs["inputs_embeds"]  # they hold no rows
+    inputs = options | inputs
+    with hooks.generating(model, inputs):
+        return model.generate(**inputs)
+
+
+def new_ids(model: Any, prompt: Prompt, sequences: Any) -> Any:
+    """What `generate` added."""
+    return sequences[:, 1 if _language_model(model).config.is_encoder_decoder else prompt.input_ids.shape[1] :]
 
 
 def chat_prompt(encoder: Encoder, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
-    tokenizer, placeholder, images = load_tokenizer(encoder), encoder.text.placeholder, len(features)
-    if placeholder in question:
-        raise VisionBridgeError(f"Leave {placeholder} out of the question: the images are put before it.")
-    text = f"{placeholder}\n" * images + question
+    tokenizer, marker, layout = load_tokenizer(encoder), encoder.text.image_marker, encoder.text.layout
+    for token in marker, encoder.text.placeholder:
+        if token in question:
+            raise VisionBridgeError(f"Leave {token} out of the question: the images are put before it.")
+    separator = "" if layout.after_images or layout.fence else "\n"
+    text = question if layout.place == "front" else (marker + separator) * len(features) + question
     if tokenizer.chat_template is not None:
-        parts = [*[{"type": "image"}] * images, {"type": "text", "text": question}]
+        parts = [*[{"type": "image"}] * len(features), {"type": "text", "text": question}]
         # A plain language model's template knows only strings.
-        content = parts if encoder.manifest.source.tower_modules else text
+        content = parts if encoder.manifest.source.tower_modules and layout.place != "front" else text
         turn = [{"role": "user", "content": content}]
         text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
     add_special_tokens = tokenizer.bos_token is None or not text.startswith(tokenizer.bos_token)
@@ -104,11 +159,7 @@ def chat(
 ) -> str:
     """The greedy answer to one question about some images. With `stream`, it is printed as it is generated."""
     tokenizer, prompt = load_tokenizer(encoder), chat_prompt(encoder, question, features)
-    length = prompt.input_ids.shape[1]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if context is not None and length >= context:
-        raise VisionBridgeError(f"The prompt has {length} tokens with its images, and the LLM's context is {context}.")
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
     options = {"do_sample": False, "max_new_tokens": max_new_tokens, "pad_token_id": encoder.text.pad_id}
     ids = generate(model, encoder, prompt, features, streamer=streamer, **options)
-    return str(tokenizer.decode(ids[0, length:], skip_special_tokens=True))
+    return str(tokenizer.decode(new_ids(model, prompt, ids)[0], skip_special_tokens=True))

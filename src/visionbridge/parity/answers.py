@@ -1,7 +1,9 @@
 """Does the LLM say the same from our rows as from PyTorch's?"""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Precision
+from visionbridge.bundle.text import Layout
 from visionbridge.integrations import transformers as integration
 from visionbridge.parity.results import Answer
 from visionbridge.runtime import Encoder, ImageFeatures, Prompt
@@ -52,27 +55,20 @@ class Examiner:
     """Agreement flatters, since much of any answer follows from the words before it. So two controls are scored
     beside it: the previous image's rows, and this image's rows in a random order."""
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        questions: Sequence[str],
-        unrelated: np.ndarray,
-        llm: PathLike | None,
-        trust_remote_code: bool,
-    ) -> None:
-        self._encoder, self._questions, self._previous = encoder, questions, unrelated
+    def __init__(self, encoder: Encoder, unrelated: np.ndarray, llm: PathLike | None, trust_remote_code: bool) -> None:
+        self._encoder, self._previous = encoder, unrelated
         self._unrelated = unrelated
         self._tokenizer = integration.load_tokenizer(encoder)
         self._llm = integration.load_llm(encoder, llm, torch.float32, trust_remote_code=trust_remote_code)
         self._wrong_image, self._shuffled = Tally(), Tally()
 
-    def set_exam(self, reference: ImageFeatures) -> list[Question]:
+    def set_exam(self, reference: ImageFeatures, questions: Sequence[str]) -> list[Question]:
         rows = reference.embeddings
         other = self._unrelated if np.array_equal(rows, self._previous) else self._previous
         wrong, shuffled = np.resize(other, rows.shape), np.random.default_rng(0).permutation(rows)
         self._previous = rows
         exam = []
-        for text in self._questions:
+        for text in questions:
             prompt = integration.chat_prompt(self._encoder, text, [reference])
             answer = self._greedy(prompt, reference)
             expected = self._along(prompt, answer, reference)
@@ -99,15 +95,38 @@ class Examiner:
         return [judge(f"{precision} answers", metrics, simulated), controls]
 
     def _greedy(self, prompt: Prompt, features: ImageFeatures) -> np.ndarray:
-        options = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": self._encoder.text.pad_id}
+        options: dict[str, Any] = {
+            "do_sample": False,
+            "repetition_penalty": 1.0,
+            "pad_token_id": self._encoder.text.pad_id,
+        }
+        options["suppress_tokens"] = [self._encoder.text.placeholder_id] * (self._encoder.text.placeholder_id >= 0)
         ids = integration.generate(self._llm, self._encoder, prompt, features, max_new_tokens=_ANSWER_TOKENS, **options)
-        return ids[0, prompt.input_ids.shape[1] :].cpu().numpy()
+        return integration.new_ids(self._llm, prompt, ids)[0].cpu().numpy()
 
     @torch.no_grad()
     def _along(self, prompt: Prompt, answer: np.ndarray, features: ImageFeatures) -> Tensor:
         """The log-probabilities at each token of `answer`, given those before it: `[tokens, vocabulary]`."""
-        embed = self._llm.get_input_embeddings()
-        asked = self._encoder.stitch(prompt, features, embed)
-        embeddings = torch.cat([asked, embed(torch.as_tensor(answer[None, :-1], device=asked.device))], dim=1)
-        logits = self._llm(inputs_embeds=embeddings, use_cache=False, logits_to_keep=len(answer)).logits
-        return logits[0, -len(answer) :].double().log_softmax(-1)
+        given, side = answer[None, :-1], {}
+        if self._llm.config.is_encoder_decoder:
+            ids = np.insert(given, 0, self._llm.generation_config.decoder_start_token_id, axis=1)
+            side["decoder_input_ids"] = torch.as_tensor(ids, device=self._llm.device)
+        else:
+            prompt = _continued(prompt, given, self._encoder.text.layout)
+        inputs = integration.model_inputs(self._llm, self._encoder, prompt, features)
+        if "logits_to_keep" in inspect.signature(self._llm.forward).parameters:
+            inputs["logits_to_keep"] = len(answer)
+        return self._llm(**inputs, **side, use_cache=False).logits[0, -len(answer) :].double().log_softmax(-1)
+
+
+def _continued(prompt: Prompt, ids: np.ndarray, layout: Layout) -> Prompt:
+    """One prompt and then generated ids, `[1, length]`, as generation would see them."""
+    count, types, seen = ids.shape[1], prompt.token_type_ids, prompt.image_attention_mask
+    positions = prompt.position_ids[..., -1:] + np.arange(1, count + 1)
+    return Prompt(
+        np.hstack([prompt.input_ids, ids]),
+        np.hstack([prompt.attention_mask, np.ones_like(ids)]),
+        np.concatenate([prompt.position_ids, positions], axis=-1),
+        None if types is None else np.hstack([types, np.full_like(ids, layout.attention == "prompt")]),
+        None if seen is None else np.hstack([seen, seen[:, -1:].repeat(count, 1)]),
+    )

@@ -7,24 +7,27 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.gates import PixelComparison, RowComparison, compare_rows, token_errors
 from visionbridge.bundle.manifest import GateResult, Precision
-from visionbridge.export.language import compare_prompts
+from visionbridge.export.host_gates import host_gates
+from visionbridge.export.items import picture_of, tiles_of
 from visionbridge.export.subject import ImageSubject
 from visionbridge.export.taps import compare_taps
 from visionbridge.parity.answers import Examiner, Tally
 from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult
 from visionbridge.progress import task, track
-from visionbridge.runtime import Encoder, ImageFeatures
+from visionbridge.runtime import Encoder
+from visionbridge.runtime.arranging import arrange, newline_rows
 from visionbridge.runtime.backends import Backend
 from visionbridge.runtime.backends.base import NotFiniteError
 from visionbridge.runtime.drawings import scene
-from visionbridge.runtime.geometry import plan_image
+from visionbridge.runtime.geometry.plans import Plan
 from visionbridge.runtime.images import ImageInput, ImageSource
-from visionbridge.runtime.prompts import Prompter
+from visionbridge.runtime.jobs import Job, Options
+from visionbridge.runtime.passes import Kind
 
 _SAMPLED_TILES = 3
 _FP32_DRIFT = 5e-5  # relative; a sound block of SmolVLM reaches a quarter of it
@@ -37,8 +40,8 @@ class _Contender:
         self.pixels, self.tally = PixelComparison(), Tally()
         self.rows = RowComparison(encoder.precision, encoder.tower.simulated)
         self.from_files = RowComparison(encoder.precision)
-        self.worst: tuple[float, Tensor | None] = -1.0, None
-        """The largest error of any tile, and that tile."""
+        self.worst: tuple[float, Batch | None] = -1.0, None
+        """The largest error of any item, and that item."""
 
 
 class Comparison:
@@ -55,6 +58,7 @@ class Comparison:
         self._bundle, self._geometry, self._subject, self._report = bundle, bundle.manifest.geometry, subject, report
         self._all_tiles, self._keep_pictures = all_tiles, keep_pictures
         self._examiner: Examiner | None = None
+        self._questions: Sequence[str] = ()
         self._contenders = [
             _Contender(Encoder(bundle, tower, 0), result) for tower, result in zip(towers, report.variants, strict=True)
         ]
@@ -62,14 +66,16 @@ class Comparison:
     def ask(self, questions: Sequence[str], llm: PathLike | None, trust_remote_code: bool) -> None:
         """Compare the LLM's answers to these questions too."""
         reference = self._subject.reference
-        unrelated = reference.rows(reference.pixel_values(scene(640, 480, 20))[-1:])[0]
+        unrelated = reference.rows(reference.items(scene(320, 240, 20), self._subject.instruction())[-1])[0]
         with task("Loading the language model"):
-            self._examiner = Examiner(self._contenders[0].encoder, questions, unrelated, llm, trust_remote_code)
+            self._examiner = Examiner(self._contenders[0].encoder, unrelated, llm, trust_remote_code)
+        self._questions = questions
 
     def run(self, images: Sequence[tuple[str, ImageInput]]) -> None:
         for name, image in track(images, "Comparing with PyTorch"):
             self._add(name, ImageSource.read(image, name))
-        prompt = self._prompt_gates()
+        drawn = [scene(300, 200, 0), scene(90, 700, 1)]
+        prompt = host_gates(self._subject, self._bundle.manifest, self._bundle.folder, drawn)
         for contender in self._contenders:
             tower, result, rows = contender.encoder.tower, contender.result, contender.rows.result()
             result.gates += [contender.pixels.result(), *prompt, rows]
@@ -83,73 +89,71 @@ class Comparison:
                 result.layers = self._layers(contender, failed=not rows.passed)
 
     def _add(self, name: str, source: ImageSource) -> None:
-        reference, image = self._subject.reference, source.decode()
-        values = reference.pixel_values(image)
-        levels, grid = reference.levels(values), plan_image(self._geometry, *image.size).grid
-        # The last tile is the whole image, and is always taken.
-        count = len(values) if self._all_tiles else min(len(values), _SAMPLED_TILES)
-        chosen = [(index + 1) * len(values) // count - 1 for index in range(count)]
-        expected = reference.rows(values[chosen])
+        manifest, image = self._bundle.manifest, source.decode()
+        job = Job(ImageSource(name, image), manifest)
+        plan, items = job.plan(*image.size), self._subject.reference.items(image)
         if self._keep_pictures:
-            self._report.pictures.append(_pictures(levels, grid, image.size))
-        exam = self._examiner and self._examiner.set_exam(_features(expected, grid))
-
+            self._report.pictures.append(_pictures(items, plan, image.size))
         for contender in self._contenders:
-            tower = contender.encoder.tower
-            with tower.lane() as lane:
-                for _, tiles in lane.tiles([ImageSource(name, image)], self._geometry):
-                    contender.pixels.add(lane.copy(tiles), levels)
-            try:
-                ours = tower.run(levels[chosen]) if levels.shape[1:] == self._tile else expected[:0]
-                if tower.gpu_jpeg:
-                    whole = contender.encoder.encode([source.content])[0].embeddings
-                    contender.from_files.add(whole.reshape(-1, *ours.shape[1:])[chosen], expected)
-            except NotFiniteError:
-                ours = np.full_like(expected, np.nan)
+            with contender.encoder.tower.lane() as lane:
+                for _, tiles in lane.tiles([job]):
+                    contender.pixels.add(lane.copy(tiles), tiles_of(items))
+        # A tower that reads the prompt has other rows for each question.
+        rounds = [[question] for question in self._questions] if manifest.instruction else [self._questions]
+        results = [self._compare(name, source, plan, items, questions) for questions in rounds or [[]]]
+        for contender, found in zip(self._contenders, zip(*results, strict=True), strict=True):
+            worst = min(found, key=lambda result: result.rows.metrics.get("mean_cosine", -2))
+            answers = [answer for result in found for answer in result.answers]
+            contender.result.images.append(msgspec.structs.replace(worst, answers=answers))
+
+    def _compare(
+        self, name: str, source: ImageSource, plan: Plan, items: list[Batch], questions: Sequence[str]
+    ) -> list[ImageResult]:
+        manifest, instruction = self._bundle.manifest, self._subject.instruction(*questions[:1])
+        # The last item is the whole image, and is always taken. So are all, if only whole images can be compared.
+        whole = self._all_tiles or any(contender.encoder.tower.gpu_jpeg for contender in self._contenders)
+        count = len(items) if whole else min(len(items), _SAMPLED_TILES)
+        indices = [(index + 1) * len(items) // count - 1 for index in range(count)]
+        chosen = [
+            items[i] if instruction is None else Kind(None, instruction).batch(self._geometry, items[i].items)
+            for i in indices
+        ]
+        expected = np.concatenate([self._subject.reference.rows(item) for item in chosen])
+        fits = tiles_of(items).shape == plan.shape
+        exam = self._examiner and fits and self._examiner.set_exam(arrange(manifest, plan, expected), questions)
+
+        results = []
+        for contender in self._contenders:
+            tower, ours = contender.encoder.tower, expected[:0]
+            if fits:
+                ours = np.concatenate([_rows(tower, item, expected[:1]) for item in chosen])
+            if fits and tower.gpu_jpeg:
+                (found,) = contender.encoder.run([Job(source, manifest, Options(instruction=instruction))])
+                contender.from_files.add(found.embeddings, arrange(manifest, plan, expected).embeddings)
             contender.rows.add(ours, expected)
             gate = compare_rows([(ours, expected)], tower.precision, tower.simulated)
-            result = ImageResult(name, gate, grid, {}, [])
-            contender.result.images.append(result)
+            results.append(result := ImageResult(name, gate, plan.grid, {}, [], manifest.rows_per_item is None))
             if not gate.metrics:
-                contender.worst = math.inf, self._first_not_finite(tower, values[chosen], levels[chosen])
+                if fits:
+                    contender.worst = math.inf, chosen[int(np.isfinite(ours).all((1, 2)).argmin())]
                 continue
             cosines, errors = token_errors(ours, expected)
             if errors.max() > contender.worst[0]:
-                contender.worst = errors.max(), values[[chosen[errors.max(1).argmax()]]]
-            if self._keep_pictures:
-                result.token_errors = dict(zip(chosen, np.maximum(1 - cosines, 0).tolist(), strict=True))
+                contender.worst = errors.max(), chosen[errors.max(1).argmax()]
+            if self._keep_pictures and manifest.spatial:
+                places = cosines.shape[1] // (1 + manifest.deepstack) - newline_rows(manifest)
+                result.token_errors = dict(zip(indices, np.maximum(1 - cosines[:, :places], 0).tolist(), strict=True))
             if self._examiner and exam:
-                result.answers = self._examiner.sit(exam, _features(ours, grid), contender.tally)
-
-    @property
-    def _tile(self) -> tuple[int, int, int]:
-        return self._geometry.tile[1], self._geometry.tile[0], 3
-
-    def _first_not_finite(self, tower: Backend, values: Tensor, levels: np.ndarray) -> Tensor | None:
-        if levels.shape[1:] != self._tile:
-            return None
-        for index in range(len(levels)):
-            try:
-                tower.run(levels[index : index + 1])
-            except NotFiniteError:
-                return values[index : index + 1]
-        return values[:1]
-
-    def _prompt_gates(self) -> list[GateResult]:
-        language, text = self._subject.language, self._bundle.manifest.text
-        if language is None or text is None:
-            return []
-        prompter = Prompter(text, self._bundle.path(text.tokenizer))
-        images = [scene(300, 200, 0), scene(90, 700, 1)]
-        return [compare_prompts(language, prompter, self._geometry, self._bundle.manifest.rows_per_tile, images)]
+                result.answers = self._examiner.sit(exam, arrange(manifest, plan, ours), contender.tally)
+        return results
 
     def _layers(self, contender: _Contender, failed: bool) -> list[LayerResult]:
-        precision, tile = contender.encoder.precision, contender.worst[1]
-        if tile is None:
+        precision, item = contender.encoder.precision, contender.worst[1]
+        if item is None:
             return []
         graph = self._bundle.path(self._bundle.variant(precision).graph)
         with task(f"Comparing {precision} block by block"):
-            results = compare_taps(self._bundle.manifest.taps, self._subject.reference, graph, precision, tile)
+            results = compare_taps(self._bundle.manifest.taps, self._subject.reference, graph, precision, item)
         return [
             LayerResult(
                 tap.module if tap.side == "output" else f"the input of {tap.module}",
@@ -167,17 +171,23 @@ def _diverges(block: GateResult, precision: Precision) -> bool:
     return any(not failure.startswith("worst_cosine") for failure in block.failures)
 
 
-def _features(rows: np.ndarray, grid: tuple[int, int]) -> ImageFeatures:
-    return ImageFeatures(rows.reshape(-1, rows.shape[-1]), grid)
+def _rows(tower: Backend, item: Batch, like: np.ndarray) -> np.ndarray:
+    try:
+        return tower.run(item)
+    except NotFiniteError:
+        return np.full_like(like, np.nan)
 
 
-def _pictures(tiles: np.ndarray, grid: tuple[int, int], size: tuple[int, int]) -> list[bytes]:
-    """What the tower saw: the grid of tiles in the image's proportions, if there is one, and the last tile."""
-    pictures = [Image.fromarray(tiles[-1])]
-    if len(tiles) - 1 == grid[0] * grid[1] > 0:
-        mosaic = np.vstack([np.hstack(list(row)) for row in np.split(tiles[:-1], grid[0])])
-        width, height = (max(round(edge * _PICTURE_SIDE / max(size)), _PICTURE_SIDE // 8) for edge in size)
-        pictures.insert(0, Image.fromarray(mosaic).resize((width, height)))
+def _pictures(items: Sequence[Batch], plan: Plan, size: tuple[int, int]) -> list[bytes]:
+    """What the tower saw: the grid of tiles in the image's proportions, if there is one, and the last item."""
+    *tiles, last = (Image.fromarray(picture_of(item)) for item in items)
+    pictures, (down, across) = [last], plan.grid
+    if len(tiles) == down * across > 0:
+        edges = size if plan.unpadding is None else (across, down)
+        width, height = (max(round(edge * _PICTURE_SIDE / max(edges)), _PICTURE_SIDE // 8) for edge in edges)
+        parts = [np.asarray(tile.resize((-(-width // across), -(-height // down)))) for tile in tiles]
+        mosaic = np.vstack([np.hstack(parts[start : start + across]) for start in range(0, len(parts), across)])
+        pictures.insert(0, Image.fromarray(mosaic))
     files = [io.BytesIO() for _ in pictures]
     for picture, file in zip(pictures, files, strict=True):
         picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))

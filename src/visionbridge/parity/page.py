@@ -91,7 +91,7 @@ def _layer(layer: LayerResult) -> str:
 def _image(image: ImageResult, files: list[bytes], scale: float) -> str:
     metrics = image.rows.metrics
     summary = ", ".join(f"{m.replace('_', ' ')} {describe(m, v)}" for m, v in metrics.items()) or image.rows.failures[0]
-    last = image.grid[0] * image.grid[1]
+    last = 0 if image.whole else image.grid[0] * image.grid[1]
     views = [(0, image.grid, "The tiles"), (last, (1, 1), "The whole image")][-len(files) :]
     figures = [
         f'<figure><div><img alt="" src="data:image/jpeg;base64,{base64.b64encode(file).decode()}">'
@@ -111,6 +111,8 @@ def _image(image: ImageResult, files: list[bytes], scale: float) -> str:
 
 
 def _overlay(image: ImageResult, first: int, grid: tuple[int, int], scale: float) -> str:
+    if not image.token_errors:
+        return ""
     cells = []
     for index in range(grid[0] * grid[1]):
         top, left = divmod(index, grid[1])
@@ -120,11 +122,12 @@ def _overlay(image: ImageResult, first: int, grid: tuple[int, int], scale: float
             continue
         # The last tokens fill a square, row by row: a class token may come before them, or the first be dropped.
         side = round(math.sqrt(len(errors)))
-        for token, error in enumerate(errors, side * side - len(errors)):
+        down, across = image.grid if image.whole else (side, side)
+        for token, error in enumerate(errors, down * across - len(errors)):
             if token >= 0:
-                y, x = (corner + step / side for corner, step in zip((top, left), divmod(token, side), strict=True))
+                y, x = top + token // across / down, left + token % across / across
                 cells.append(
-                    f'<rect x="{x:.4f}" y="{y:.4f}" width="{1 / side:.4f}" height="{1 / side:.4f}" '
+                    f'<rect x="{x:.4f}" y="{y:.4f}" width="{1 / across:.4f}" height="{1 / down:.4f}" '
                     f'opacity="{0.85 * math.sqrt(error / scale):.2f}"><title>{error:.1e}</title></rect>'
                 )
     return f'<svg viewBox="0 0 {grid[1]} {grid[0]}" preserveAspectRatio="none">{"".join(cells)}</svg>'

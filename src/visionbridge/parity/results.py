@@ -22,6 +22,8 @@ class ImageResult(Struct):
     token_errors: dict[int, list[float]]
     """For each tile that was compared, each token's 1 - cosine. Kept only for a page."""
     answers: list[Answer]
+    whole: bool = False
+    """The image was one item, and `grid` counts its tokens."""
 
 
 class LayerResult(Struct):

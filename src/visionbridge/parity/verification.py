@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.manifest import parse_precision
+from visionbridge.bundle.manifest import parse_precision, split_names
 from visionbridge.bundle.writing import replacing
 from visionbridge.engines.gpu import find_gpu
 from visionbridge.environment import install_line, missing, require
@@ -111,7 +111,7 @@ def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, 
 def _precisions(bundle: Bundle, precision: str | Sequence[str]) -> Sequence[str]:
     if precision == "all":
         return list(bundle.manifest.variants)
-    return precision.split(",") if isinstance(precision, str) else precision
+    return split_names(precision)
 
 
 def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:

@@ -12,9 +12,11 @@ from visionbridge.engines.gpu import find_gpu, require_gpu
 from visionbridge.engines.library import find_library
 from visionbridge.engines.loading import differences
 from visionbridge.engines.profiles import make_profiles
-from visionbridge.errors import UnavailableError
+from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.progress import log, task
 from visionbridge.runtime.device.selection import using
+
+DEFAULT_MAX_MEMORY = 8.0
 
 
 def build_engine(
@@ -24,17 +26,24 @@ def build_engine(
     max_batch: int | None = None,
     max_tokens: int | None = None,
     device: int = 0,
+    max_memory: float = DEFAULT_MAX_MEMORY,
 ) -> Engine:
     """Add a TensorRT engine to a bundle. One that runs here and fails its probes is not added.
 
     `target` is a compute capability such as `sm89`, or `portable`. It defaults to GPU `device`, if there is one.
-    `max_batch` and `max_tokens` bound one pass in tiles and in image tokens.
+    `max_batch` and `max_tokens` bound one pass in tiles and in image tokens. An engine whose pass needs more than
+    `max_memory` GiB to work in is refused.
     """
     opened, wanted = Bundle.open(bundle), parse_precision(precision)
     profiles = make_profiles(opened.manifest, max_batch, max_tokens)
     library, gpu = find_library(), require_gpu(device) if device else find_gpu()
     with task(f"Building the {wanted} engine with {library}"), using(gpu) if gpu else nullcontext():
         engine, plan = build_plan(opened, wanted, profiles, target, gpu)
+    if (needed := max(profile.memory or 0 for profile in engine.profiles) / 2**30) > max_memory:
+        raise VisionBridgeError(
+            f"One pass of the engine would need {needed:.3g} GiB, and the limit is {max_memory:g}. "
+            "Lower --max-tokens or --max-batch, or raise --max-memory."
+        )
     if gpu is not None and not differences(engine, library, gpu):
         from visionbridge.runtime.backends.tensorrt import start_engine
 

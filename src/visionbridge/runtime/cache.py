@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from visionbridge.runtime.features import ImageFeatures
 
@@ -12,20 +13,20 @@ class FeatureCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._entries: OrderedDict[bytes, ImageFeatures] = OrderedDict()
+        self._entries: OrderedDict[Hashable, ImageFeatures] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: bytes) -> ImageFeatures | None:
+    def get(self, key: Hashable) -> ImageFeatures | None:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def put(self, key: bytes, features: ImageFeatures) -> None:
+    def put(self, key: Hashable, features: ImageFeatures) -> None:
         with self._lock:
-            if key in self._entries or features.embeddings.nbytes > self.capacity:
+            if key in self._entries or features.nbytes > self.capacity:
                 return
             self._entries[key] = features
-            self.size += features.embeddings.nbytes
+            self.size += features.nbytes
             while self.size > self.capacity:
-                self.size -= self._entries.popitem(last=False)[1].embeddings.nbytes
+                self.size -= self._entries.popitem(last=False)[1].nbytes

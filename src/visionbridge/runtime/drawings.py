@@ -3,6 +3,9 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+USUAL_QUESTION = "What does this image show?"
+"""For a tower that reads the prompt, where there is none."""
+
 
 def scene(width: int, height: int, seed: int) -> Image.Image:
     """Something between a photo and a screenshot: detail at every scale, with hard-edged shapes and text."""

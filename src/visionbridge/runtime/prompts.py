@@ -1,102 +1,127 @@
 """From a chat template's text to token ids, with one placeholder for each row of each image."""
 
-from collections.abc import Iterable, Sequence
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from visionbridge.bundle.manifest import Layout, Text
+from visionbridge.bundle.text import Text
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.features import Features, ImageFeatures, deal, flatten
+from visionbridge.runtime.positions import image_attention_mask, position_ids, token_types
 
-Features = ImageFeatures | Sequence[ImageFeatures] | Sequence[Sequence[ImageFeatures]]
-"""The images in the order of their placeholders: one flat list, or one list for each prompt."""
 PaddingSide = Literal["left", "right"]
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Each array is `[batch, length]`, int64."""
+    """Each array is `[batch, length]` and int64, unless it says otherwise."""
 
     input_ids: np.ndarray
     attention_mask: np.ndarray
     position_ids: np.ndarray
+    """For an LLM with M-RoPE, `[3, batch, length]`: time, line and column."""
+    token_type_ids: np.ndarray | None = None
+    """For an LLM that attends in both directions within each image (1) or within the whole prompt (0)."""
+    image_attention_mask: np.ndarray | None = None
+    """`[batch, length, images]`, for an LLM that reads images by cross-attention: which one each token sees."""
 
 
-def flatten(features: Features) -> tuple[list[ImageFeatures], list[list[ImageFeatures]] | None]:
-    """Every image in order, and each prompt's own if they were given that way."""
-    items = [features] if isinstance(features, ImageFeatures) else list(features)
-    groups = [list(item) for item in items if isinstance(item, list | tuple)]
-    nested = bool(groups) and len(groups) == len(items)
-    flat: Iterable[object] = [image for group in groups for image in group] if nested else items
-    images = []
-    for image in flat:
-        if not isinstance(image, ImageFeatures):
-            raise VisionBridgeError(f"Features must be what `encode` returns, and one is a {type(image).__name__}.")
-        images.append(image)
-    return images, groups if nested else None
+def open_tokenizer(file: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(file))
+    # A saved tokenizer may carry the settings of its last use, and truncation would drop placeholders.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
-def expand(layout: Layout, rows: str, grid: tuple[int, int]) -> str:
-    """One image's text. `rows` is the placeholder, repeated for the rows of one tile."""
-    if grid == (0, 0):
-        return layout.single.replace("{rows}", rows)
+def image_text(text: Text, image: ImageFeatures) -> str:
+    """What replaces one image's marker."""
+    layout, (down, across), count = text.layout, image.grid, len(image.embeddings)
+    if layout.tile is None or not down:
+        lines = [text.placeholder * across] * down if layout.line_break else [text.placeholder * count]
+        return layout.single.replace("{rows}", layout.line_break.join(lines))
     parts = []
-    for row in range(grid[0]):
+    for row in range(down):
         tile = layout.tile.replace("{row}", str(row + 1))
-        parts += [*(tile.replace("{column}", str(column + 1)) for column in range(grid[1])), layout.row_end]
-    return "".join([*parts, layout.overview]).replace("{rows}", rows)
+        parts += [*(tile.replace("{column}", str(column + 1)) for column in range(across)), layout.row_end]
+    return "".join([*parts, layout.overview]).replace("{rows}", text.placeholder * (count // (down * across + 1)))
 
 
 class Prompter:
     def __init__(self, text: Text, tokenizer_file: Path) -> None:
-        from tokenizers import Tokenizer
-
-        self._text = text
-        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
-        # A saved tokenizer may carry the settings of its last use, and truncation would drop placeholders.
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        self._text, self._tokenizer = text, open_tokenizer(tokenizer_file)
 
     def __call__(
         self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool
     ) -> Prompt:
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        if not texts or not all(isinstance(text, str) for text in texts):
+        texts, text = [texts] if isinstance(texts, str) else list(texts), self._text
+        if not texts or not all(isinstance(one, str) for one in texts):
             raise VisionBridgeError("A prompt must be a string, or a list of them, as a chat template gives it.")
         if padding_side not in ("left", "right"):
             raise VisionBridgeError(f"padding_side must be 'left' or 'right', not {padding_side!r}.")
-        rows = [
-            self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-            for text in self._expanded(texts, features)
-        ]
+        required = None if text.layout.place == "front" else text.image_marker
+        groups = deal(features, [one.count(text.image_marker) for one in texts], required)
+        rows = [self._ids(one, images, add_special_tokens) for one, images in zip(texts, groups, strict=True)]
         length = max(map(len, rows))
-        ids = np.full((len(rows), length), self._text.pad_id, np.int64)
+        ids = np.full((len(rows), length), text.pad_id, np.int64)
         mask = np.zeros_like(ids)
         for index, row in enumerate(rows):
             span = slice(length - len(row), length) if padding_side == "left" else slice(len(row))
             ids[index, span], mask[index, span] = row, 1
-        return Prompt(ids, mask, (mask.cumsum(1) - 1) * mask)
+        slots = ids == text.placeholder_id
+        seen = None
+        if text.layout.place == "cross_attention":
+            seen = image_attention_mask(slots, ids == self._tokenizer.token_to_id(text.special_tokens["eos_token"]))
+        return Prompt(ids, mask, position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots), seen)
 
-    def _expanded(self, texts: list[str], features: Features) -> list[str]:
-        placeholder = self._text.placeholder
-        images, groups = flatten(features)
-        counts = [text.count(placeholder) for text in texts]
-        if groups is not None and counts != (given := [len(group) for group in groups]):
-            raise VisionBridgeError(f"The prompts have {counts} {placeholder} placeholders, but {given} images.")
-        if sum(counts) != len(images):
-            raise VisionBridgeError(
-                f"The text has {sum(counts)} {placeholder} placeholders, but {len(images)} images were given."
-            )
-        remaining = iter(images)
-        expanded = []
-        for text in texts:
-            first, *rest = text.split(placeholder)
-            expanded.append(first + "".join(self._image_text(next(remaining)) + after for after in rest))
-        return expanded
+    def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool) -> list[int]:
+        layout, pieces = self._text.layout, text.split(self._text.image_marker)
+        if self._text.marker and self._text.placeholder in text:
+            raise VisionBridgeError(f"Write {self._text.marker} for an image, not {self._text.placeholder}.")
+        for image in images:
+            if image.prompt is not None and image.prompt not in "".join(pieces):
+                raise VisionBridgeError(
+                    f"The image was encoded for the prompt {image.prompt!r}, and this model's rows depend on it. "
+                    "Encode it again for this one."
+                )
+        front = []
+        if layout.place == "front":
+            front = [self._text.placeholder_id] * sum(len(image.embeddings) for image in images)
+            pieces, images = ["".join(pieces)], []
+        if layout.spacing == "trimmed":
+            pieces = [piece.strip(" ") for piece in pieces]
+        pieces[-1] = layout.after_images + pieces[-1] + layout.end
+        shown = [layout.start * add_special_tokens, *(image_text(self._text, image) for image in images)]
+        text = "".join(image + piece for image, piece in zip(shown, pieces, strict=True))
+        if layout.fence:
+            text = text.replace(layout.fence * 2, layout.fence)
+        if layout.spacing == "after_fence":
+            text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
+        automatic = add_special_tokens and not (layout.start or layout.after_images)
+        return front + self._tokenizer.encode(text, add_special_tokens=automatic).ids
 
-    def _image_text(self, image: ImageFeatures) -> str:
-        rows_per_tile = len(image.embeddings) // (image.grid[0] * image.grid[1] + 1)
-        return expand(self._text.layout, self._text.placeholder * rows_per_tile, image.grid)
+
+def check_context(text: Text, prompt: Prompt, features: Features, context: int | None) -> None:
+    lengths = prompt.attention_mask.sum(1)
+    if context is None or lengths.max() < context:
+        return
+    budgets, images = [], iter(flatten(features)[0])
+    for length, slots in zip(lengths, (prompt.input_ids == text.placeholder_id).sum(1), strict=True):
+        rows: list[int] = []
+        while text.layout.place != "cross_attention" and sum(rows) < slots and (image := next(images, None)):
+            rows.append(len(image.embeddings))
+        if length >= context:
+            room = context - 1 - (length - sum(rows))
+            # The largest that fits, where an image that is already under it keeps its rows.
+            budgets.append(bisect_right(range(1, context), room, key=lambda n: sum(min(n, own) for own in rows)))
+    fix = f"Encode the images with max_tokens={min(budgets)} or less" if min(budgets) else "Shorten the text"
+    raise VisionBridgeError(
+        f"The prompt has {lengths.max()} tokens with its images, and the LLM's context is {context}. {fix}."
+    )

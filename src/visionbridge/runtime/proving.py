@@ -12,7 +12,7 @@ from visionbridge.runtime.backends.base import Backend, NotFiniteError
 def run_probes(bundle: Bundle, backend: Backend) -> GateResult:
     """On a GPU, at small and at the largest batches, since engines have been right at one and wrong at the other."""
     cases = Probes.load(bundle.checked(bundle.manifest.probes)).cases
-    cases = [case for case in cases if backend.max_batch(case.inputs.shape[1:])]
+    cases = [case for case in cases if backend.max_batch(case.batch.items.shape[1:])]
     if not cases:
         raise GateError("None of the bundle's probes fits this engine, so it cannot be checked.")
     max_batch = None if backend.name == "cpu" else backend.max_batch

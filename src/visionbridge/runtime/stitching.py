@@ -1,7 +1,7 @@
 """Puts images' rows in place of their placeholders in an LLM's embeddings, for numpy, CuPy and torch alike."""
 
-import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -9,58 +9,114 @@ import numpy as np
 
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.features import Array, ImageFeatures
-from visionbridge.runtime.prompts import Features, Prompt, flatten
+from visionbridge.runtime.arrays import is_torch, like, rows_like, to_numpy, zeros_like
+from visionbridge.runtime.features import Array, Features, ImageFeatures, deal, flatten
+from visionbridge.runtime.prompts import Prompt
 
 # Tables of unrelated models score near 0, and a 4-bit copy of the right one near 0.99.
 _SAME_LLM_COSINE = 0.9
 
 
-def stitch(
-    prompt: Prompt | Any, features: Features, embed: Any, placeholder_id: int, sample: EmbeddingSample | None
-) -> Any:
-    """`[batch, length]` or `[length]` ids in; the same with a hidden axis out."""
-    given = prompt.input_ids if isinstance(prompt, Prompt) else prompt
-    ids = _to_numpy(given)
+@dataclass(frozen=True)
+class Stitcher:
+    placeholder_id: int
+    place: str
+    sample: EmbeddingSample | None = None
+    scale: float = 1.0
+
+    def stitch(self, prompt: Prompt | Any, features: Features, embed: Any, check_llm: bool) -> Any:
+        """`[batch, length]` or `[length]` ids in; the same with a hidden axis out."""
+        given = prompt.input_ids if isinstance(prompt, Prompt) else prompt
+        ids = _ids_of(prompt)
+        if self.place == "cross_attention":
+            self._groups(ids, features)
+            images, slots = [], np.zeros(ids.shape, bool)
+        else:
+            if self.place == "front" and not isinstance(prompt, Prompt) and self.placeholder_id not in ids:
+                ids = self._with_room(ids, features)
+            slots = ids == self.placeholder_id
+            images = _checked(slots, features)
+
+        # The placeholder may lie beyond the LLM's table, and its embedding is overwritten anyway.
+        embeddings = _look_up(embed, np.where(slots, 0, ids).astype(np.int64), given)
+        for image in images:
+            if (width := image.embeddings.shape[-1]) != embeddings.shape[-1]:
+                raise VisionBridgeError(
+                    f"The image's rows are {width} wide, but the LLM's hidden size is {embeddings.shape[-1]}."
+                )
+        if self.sample is not None and (check_llm or self.scale != 1):
+            found = _look_up(embed, self.sample.ids[None], given)[0]
+            rows = to_numpy(found.detach().float() if is_torch(found) else found).astype(np.float32)
+            if check_llm:
+                _check_same_llm(self.sample.rows, rows)
+            # The LLM's own embedding layer applies the scale, and its bare table does not. Their size says which.
+            if self.scale != 1 and np.linalg.norm(rows) < np.linalg.norm(self.sample.rows) * self.scale**0.5:
+                embeddings = embeddings * rows_like(np.full(1, self.scale, np.float32), embeddings)
+        return _scattered(embeddings, slots, [image.embeddings for image in images])
+
+    def deepstack_rows(self, prompt: Prompt | Any, features: Features, layers: int, model: Any) -> Any:
+        slots = _ids_of(prompt) == self.placeholder_id
+        stacks = [image.deepstack for image in _checked(slots, features)]
+        if any(stack is None or len(stack) != layers for stack in stacks):
+            raise VisionBridgeError(f"This model needs DeepStack rows for {layers} layers, and an image lacks them.")
+        rows = [stack[layer] for layer in range(layers) for stack in stacks if stack is not None]
+        shape = layers, *slots.shape
+        return _scattered(zeros_like(model, (*shape, model.shape[-1])), np.broadcast_to(slots, shape), rows)
+
+    def cross_attention_rows(self, prompt: Prompt | Any, features: Features, shape: tuple[int, int], model: Any) -> Any:
+        groups = self._groups(_ids_of(prompt), features)
+        rows = zeros_like(model, (len(groups), max(1, *map(len, groups)), *shape))
+        for row, group in enumerate(groups):
+            for index, image in enumerate(group):
+                rows[row, index] = rows_like(image.embeddings, rows)
+        return rows
+
+    def _groups(self, ids: np.ndarray, features: Features) -> list[list[ImageFeatures]]:
+        return deal(features, (np.atleast_2d(ids) == self.placeholder_id).sum(1).tolist(), "image")
+
+    def _with_room(self, ids: np.ndarray, features: Features) -> np.ndarray:
+        groups = deal(features, [0] * len(np.atleast_2d(ids)), None)
+        counts = sorted({sum(len(image.embeddings) for image in group) for group in groups})
+        if len(counts) > 1:
+            raise VisionBridgeError(f"The prompts' images have {counts} rows, so they must be padded: use `prompt`.")
+        room = np.full((*ids.shape[:-1], counts[0]), self.placeholder_id)
+        return np.concatenate([room, ids.astype(np.int64)], axis=-1)
+
+
+def _ids_of(prompt: Prompt | Any) -> np.ndarray:
+    try:
+        ids = to_numpy(prompt.input_ids if isinstance(prompt, Prompt) else prompt)
+    except ValueError as error:
+        raise VisionBridgeError("The rows of token ids differ in length. Pad them, as `prompt` does.") from error
     if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
         raise VisionBridgeError(
             f"Token ids must be integers of shape [batch, length] or [length], not {ids.dtype} {list(ids.shape)}."
         )
+    return ids
+
+
+def _scattered(target: Any, slots: np.ndarray, parts: Sequence[Array]) -> Any:
+    flat = target.reshape(-1, target.shape[-1])
+    positions, start = like(np.flatnonzero(slots), flat), 0
+    for rows in parts:
+        flat[positions[start : start + len(rows)]] = rows_like(rows, flat)
+        start += len(rows)
+    return flat.reshape(target.shape)
+
+
+def _checked(slots: np.ndarray, features: Features) -> list[ImageFeatures]:
     images, groups = flatten(features)
-    slots = ids == placeholder_id
-    _check_counts(np.atleast_2d(slots).sum(1).tolist(), images, groups)
-
-    # The placeholder may lie beyond the LLM's table, and its embedding is overwritten anyway.
-    text_ids = np.where(slots, 0, ids).astype(np.int64)
-    embeddings = _look_up(embed, text_ids, given)
-    for image in images:
-        if (width := image.embeddings.shape[-1]) != embeddings.shape[-1]:
-            raise VisionBridgeError(
-                f"The image's rows are {width} wide, but the LLM's hidden size is {embeddings.shape[-1]}."
-            )
-    if sample is not None:
-        _check_same_llm(embed, sample, given)
-
-    flat = embeddings.reshape(-1, embeddings.shape[-1])
-    positions, start = _like(np.flatnonzero(slots), flat), 0
-    for image in images:
-        end = start + len(image.embeddings)
-        flat[positions[start:end]] = _cast(_like(image.embeddings, flat), flat.dtype)
-        start = end
-    return flat.reshape(embeddings.shape)
-
-
-def _check_counts(slots: list[int], images: Sequence[ImageFeatures], groups: list[list[ImageFeatures]] | None) -> None:
-    rows = [len(image.embeddings) for image in images]
-    if sum(slots) != sum(rows):
+    counts, rows = np.atleast_2d(slots).sum(1).tolist(), [len(image.embeddings) for image in images]
+    if sum(counts) != sum(rows):
         raise VisionBridgeError(
-            f"The ids have {sum(slots)} image placeholders, but the images have {sum(rows)} rows. "
+            f"The ids have {sum(counts)} image placeholders, but the images have {sum(rows)} rows. "
             "Make the ids with `prompt`, from the same images, and do not truncate them."
         )
     if groups is not None:
         rows = [sum(len(image.embeddings) for image in group) for group in groups]
-    if slots != rows if groups is not None else not set(accumulate(slots)) <= {0, *accumulate(rows)}:
-        raise VisionBridgeError(f"The prompts have {slots} image placeholders, but their images have {rows} rows.")
+    if counts != rows if groups is not None else not set(accumulate(counts)) <= {0, *accumulate(rows)}:
+        raise VisionBridgeError(f"The prompts have {counts} image placeholders, but their images have {rows} rows.")
+    return images
 
 
 def _look_up(embed: Any, ids: np.ndarray, given: Any) -> Any:
@@ -68,70 +124,31 @@ def _look_up(embed: Any, ids: np.ndarray, given: Any) -> Any:
     if not callable(embed) and getattr(table, "ndim", None) != 2:
         raise VisionBridgeError("`embed` must be a [vocabulary, hidden] table, or a callable from ids to embeddings.")
     vocabulary = getattr(embed, "num_embeddings", None) if callable(embed) else len(embed)
+    if vocabulary is not None:
+        vocabulary += getattr(embed, "num_additional_embeddings", 0)
     if vocabulary is not None and ids.size and not 0 <= ids.min() <= ids.max() < vocabulary:
         raise VisionBridgeError(
             f"Token ids run from {ids.min()} to {ids.max()}, but the LLM's vocabulary has {vocabulary} entries. "
             "Is it the LLM that this bundle was exported for?"
         )
-    if table is None and _is_torch(embed):
+    if table is None and is_torch(embed):
         table = next(embed.parameters(), None)
     # A plain function gets ids of the kind that the caller gave.
-    indices = _like(ids, given if table is None else table)
+    indices = like(ids, given if table is None else table)
     embeddings = embed(indices) if callable(embed) else embed[indices]
     if "float" not in str(embeddings.dtype):
         raise VisionBridgeError(f"The LLM's embeddings are {embeddings.dtype}. Pass a callable that dequantizes them.")
     return embeddings
 
 
-def _check_same_llm(embed: Any, sample: EmbeddingSample, given: Any) -> None:
-    found = _look_up(embed, sample.ids[None], given)[0]
-    rows = _to_numpy(found.detach().float() if _is_torch(found) else found).astype(np.float32)
-    if rows.shape != sample.rows.shape:
-        raise VisionBridgeError(
-            f"The bundle's hidden size is {sample.rows.shape[1]}, but the LLM's is {rows.shape[1]}."
-        )
+def _check_same_llm(expected: np.ndarray, found: np.ndarray) -> None:
+    if found.shape != expected.shape:
+        raise VisionBridgeError(f"The bundle's hidden size is {expected.shape[1]}, but the LLM's is {found.shape[1]}.")
     # Centred, since the rows of some tables share one large direction that would hide their differences.
-    ours, theirs = (table - table.mean(0) for table in (sample.rows, rows))
+    ours, theirs = (table - table.mean(0) for table in (expected, found))
     cosine = float((ours * theirs).sum() / max(np.linalg.norm(ours) * np.linalg.norm(theirs), 1e-30))
     if not cosine >= _SAME_LLM_COSINE:
         raise VisionBridgeError(
             f"This is not the LLM that the bundle was exported for: their embedding tables have cosine {cosine:.2f}. "
             "If the projector does suit this LLM, pass check_llm=False."
         )
-
-
-def _is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")  # a caller who has a tensor has imported it
-    return torch is not None and isinstance(value, torch.Tensor | torch.nn.Module)
-
-
-def _is_cupy(value: Any) -> bool:
-    return "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
-
-
-def _to_numpy(value: Any) -> np.ndarray:
-    if _is_torch(value):
-        return value.detach().cpu().numpy()
-    try:
-        return value.get() if _is_cupy(value) else np.asarray(value)
-    except ValueError as error:
-        raise VisionBridgeError("The rows of token ids differ in length. Pad them, as `prompt` does.") from error
-
-
-def _like(array: Array, model: Any) -> Any:
-    """`array` in the library and on the device of `model`. Rows on a GPU do not pass through the host."""
-    if _is_torch(model):
-        torch = sys.modules["torch"]
-        return (torch.from_dlpack(array) if _is_cupy(array) else torch.as_tensor(array)).to(model.device)
-    if _is_cupy(model):
-        with model.device:
-            return sys.modules["cupy"].asarray(array)
-    return _to_numpy(array)
-
-
-def _cast(rows: Any, dtype: Any) -> Any:
-    with np.errstate(over="ignore"):
-        cast = rows.to(dtype) if _is_torch(rows) else rows.astype(dtype, copy=False)
-    if str(dtype).removeprefix("torch.") == "float16" and not abs(cast).max() < float("inf"):
-        raise VisionBridgeError("The image's rows overflow float16. Run the LLM in bfloat16 or float32.")
-    return cast

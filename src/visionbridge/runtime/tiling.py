@@ -8,10 +8,10 @@ import numpy as np
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer, ResizerThreadPool
 from PIL import Image
 
-from visionbridge.bundle.manifest import Filter
+from visionbridge.bundle.rules import Filter
 from visionbridge.environment import cores
 from visionbridge.runtime.features import Array
-from visionbridge.runtime.geometry import Pad, Plan, Resize, Span
+from visionbridge.runtime.geometry.plans import Pad, Plan, Resize, Restart, Span
 
 _FILTERS = {"bilinear": FilterType.bilinear, "bicubic": FilterType.catmull_rom, "lanczos": FilterType.lanczos3}
 
@@ -24,18 +24,22 @@ class Tools(Protocol):
 
     def pad(self, image: Any, step: Pad) -> Any: ...
 
+    def crop(self, image: Any, box: tuple[int, int, int, int]) -> Any: ...
+
     def pixels(self, image: Any) -> Array:
         """`[height, width, 3]`, uint8."""
 
 
 def follow(plan: Plan, image: Any, tools: Tools, tiles: Array) -> None:
     """Fill `tiles`, `[plan.tiles, height, width, 3]`."""
-    done, (width, height) = 0, plan.tile
+    done, (width, height), given = 0, plan.tile, image
     for step in plan.steps:
         if isinstance(step, Resize):
             image = tools.resample(tools.resample(image, step.x, 0, step.filter), step.y, 1, step.filter)
         elif isinstance(step, Pad):
             image = tools.pad(image, step)
+        elif isinstance(step, Restart):
+            image = given if step.box is None else tools.crop(given, step.box)
         else:
             grid = tools.pixels(image).reshape(step.rows, height, step.columns, width * 3).swapaxes(1, 2)
             tiles[done : done + step.rows * step.columns].reshape(grid.shape)[...] = grid
@@ -44,7 +48,7 @@ def follow(plan: Plan, image: Any, tools: Tools, tiles: Array) -> None:
 
 def make_tiles(image: Image.Image, plan: Plan) -> np.ndarray:
     """On the CPU: an RGB image in, `[tiles, height, width, 3]` uint8 out."""
-    tiles = np.empty((plan.tiles, plan.tile[1], plan.tile[0], 3), np.uint8)
+    tiles = np.empty(plan.shape, np.uint8)
     follow(plan, image, _HostTools(), tiles)
     return tiles
 
@@ -80,6 +84,9 @@ class _HostTools:
         padded = Image.new("RGB", step.size, step.fill)
         padded.paste(image, (step.left, step.top))
         return padded
+
+    def crop(self, image: Image.Image, box: tuple[int, int, int, int]) -> Image.Image:
+        return image.crop(box)
 
     def pixels(self, image: Image.Image) -> np.ndarray:
         return np.asarray(image)

@@ -1,15 +1,43 @@
-"""The model families that can be exported, one to a file."""
+"""The model families that can be exported, one to a file. Other packages add theirs by an entry point."""
 
-from visionbridge.errors import VisionBridgeError
-from visionbridge.export.families import idefics3, llava
+import pkgutil
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+
+from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.families.base import Family
 
-FAMILIES = (idefics3.FAMILY, llava.FAMILY)
+__all__ = ["Family", "find_family", "register_family"]
+_registered: list[Family] = []
 
 
-def find_family(model_type: str) -> Family:
-    for family in FAMILIES:
-        if model_type in family.model_types:
+def register_family(family: Family) -> None:
+    """Make a family known to this process. It takes precedence over any other for the same models."""
+    _registered.insert(0, family)
+
+
+@cache
+def _installed() -> list[Family]:
+    families = []
+    for entry in entry_points(group="visionbridge.families"):
+        try:
+            families.append(entry.load())
+        except Exception as error:  # another package's code
+            raise VisionBridgeError(f"The family {entry.value} cannot be loaded: {summary(error)}") from error
+    modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    return families + [value for module in modules for name, value in vars(module).items() if name.endswith("FAMILY")]
+
+
+def find_family(model_type: str, encoder: str | None = None) -> Family:
+    """`encoder` is the `model_type` of the vision config. Without it, any family of the model type will do."""
+    known = [*_registered, *_installed()]
+    families = [family for family in known if model_type in family.model_types]
+    if not families:
+        supported = ", ".join(sorted({name for family in known for name in family.model_types}))
+        raise VisionBridgeError(f"The model family {model_type!r} is not supported. Supported families: {supported}.")
+    for family in families:
+        if encoder is None or not family.encoders or encoder in family.encoders:
             return family
-    supported = ", ".join(name for family in FAMILIES for name in family.model_types)
-    raise VisionBridgeError(f"The model family {model_type!r} is not supported. Supported families: {supported}.")
+    supported = ", ".join(name for family in families for name in family.encoders)
+    raise VisionBridgeError(f"A {model_type} model with a {encoder} tower is not supported. Supported: {supported}.")

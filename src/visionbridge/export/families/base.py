@@ -4,22 +4,33 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from visionbridge.bundle.manifest import Geometry, Layout, Size
+from visionbridge.bundle.rules import Geometry
+from visionbridge.bundle.text import Layout
+from visionbridge.export.reference import Calls
+from visionbridge.export.subject import Reader
 
 
-@dataclass(frozen=True)
-class Family:
+@dataclass(frozen=True, kw_only=True)
+class Family(Calls):
     model_types: tuple[str, ...]
     """`model_type` in the checkpoint's config."""
+    encoders: tuple[str, ...] = ()
+    """The same in its vision config, where a model type is used with several."""
     tower_modules: tuple[str, ...]
-    """The base model's submodules that make up the tower."""
-    geometry: Callable[[Any], Geometry]
-    """From the image processor."""
-    layout: Callable[[Any], Layout]
-    """From the processor."""
-    body: Callable[[Any, Size], nn.Module]
-    """From the base model and the tile size: what is traced. `[tiles, 3, height, width]` to `[tiles, rows, hidden]`."""
-    features: Callable[[Any, Tensor], Any]
-    """The same tiles through the base model's own `get_image_features`."""
+    """The base model's submodules and parameters that make up the tower."""
+    geometry: Callable[[Any, Any], Geometry]
+    """From the processor and the config."""
+    body: Callable[[Any, Any], nn.Module]
+    """From the base model and the geometry: what is traced, from normalised pixels to `[batch, rows, hidden]`.
+
+    It takes `[batch, 3, height, width]`, or with a native rule `[batch, tokens, height, width, 3]`; then any tables.
+    """
+    layout: Callable[[Any, Any], Layout] = lambda processor, config: Layout()
+    placeholder: Callable[[Any], str] = lambda processor: str(processor.image_token)
+    """The token that stands for one row."""
+    spatial: bool = True
+    """False if the rows are learned queries."""
+    deepstack: Callable[[Any], int] = lambda config: 0
+    reader: Callable[[Any, Any], Reader | None] = lambda processor, config: None

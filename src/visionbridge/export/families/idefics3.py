@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visionbridge.bundle.manifest import Layout, Size, Tiles
+from visionbridge.bundle.rules import Tiles
+from visionbridge.bundle.text import Layout
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, size_of, unsupported
+from visionbridge.export.reference import Inputs, image_features
 
 _EDGE_LIMIT = 4096  # the processor's MAX_IMAGE_SIZE
 
@@ -15,9 +17,9 @@ _EDGE_LIMIT = 4096  # the processor's MAX_IMAGE_SIZE
 class Body(nn.Module):
     positions: Tensor
 
-    def __init__(self, model: Any, tile: Size) -> None:
+    def __init__(self, model: Any, geometry: Tiles) -> None:
         super().__init__()
-        vision = model.vision_model
+        vision, tile = model.vision_model, geometry.tile
         self.patches = vision.embeddings.patch_embedding
         self.layers = vision.encoder.layers
         self.norm = vision.post_layernorm
@@ -45,18 +47,24 @@ def geometry(images: Any) -> Tiles:
     return Tiles((side, side), filter_of(images), longest_edge, _EDGE_LIMIT, bool(images.do_image_splitting))
 
 
-def layout(processor: Any) -> Layout:
+def layout(processor: Any, config: Any) -> Layout:
     fence = processor.fake_image_token
     whole = getattr(processor, "global_image_token", None) or processor.global_image_tag
     single = f"{fence}{whole}{{rows}}{fence}"
     return Layout(single, fence + "<row_{row}_col_{column}>{rows}", "\n", "\n" + single)
 
 
+def features(model: Any, inputs: Inputs) -> Any:
+    """It takes the tiles of each prompt apart."""
+    values = inputs["pixel_values"]
+    return image_features(model, {"pixel_values": values.reshape(1, -1, *values.shape[-3:])})
+
+
 FAMILY = Family(
     model_types=("idefics3", "smolvlm"),
     tower_modules=("vision_model", "connector"),
-    geometry=geometry,
+    geometry=lambda processor, config: geometry(processor.image_processor),
     layout=layout,
     body=Body,
-    features=lambda model, pixels: model.get_image_features(pixels[None], return_dict=True).pooler_output,
+    features=features,
 )

@@ -1,25 +1,27 @@
 """A bounded sample of a folder's tiles, and what each linear layer sees on them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.manifest import Geometry
+from visionbridge.bundle.rules import Geometry, Native
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.graphs.files import open_derived
+from visionbridge.export.items import centre_of, our_items, picture_of
 from visionbridge.export.precision.linears import find_groups
 from visionbridge.progress import track
-from visionbridge.runtime.geometry import plan_image
 from visionbridge.runtime.images import find_images, load_image
-from visionbridge.runtime.tiling import make_tiles
 
 _FEWEST_IMAGES = 8
 _MOST_IMAGES, _MOST_OPENED = 32, 256
 _TILES_PER_IMAGE = 2
+_PICTURE_EDGE = 448  # for a tower that takes any size
 _SET_ASIDE = 4  # one image in this many
 _BLANK_LEVELS = 2.0
 _WIDEST_MOMENTS = 5120
@@ -28,24 +30,34 @@ _TYPICAL_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Calibration:
-    """`[tiles, height, width, 3]` each, from different images."""
+    """Single items, from different images."""
 
-    fitting: np.ndarray
-    held_out: np.ndarray
+    fitting: list[Batch]
+    held_out: list[Batch]
 
 
-def sample_tiles(folder: PathLike, geometry: Geometry) -> Calibration:
+def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, ...] | None = None) -> Calibration:
     if not Path(folder).is_dir():
         raise VisionBridgeError(f"The calibration folder {folder} does not exist.")
     random, paths = np.random.default_rng(0), find_images([folder])
-    images: dict[bytes, np.ndarray] = {}
+    images: dict[bytes, list[Batch]] = {}
     for index in random.permutation(len(paths))[:_MOST_OPENED]:
         image = load_image(paths[index])
-        tiles = make_tiles(image, plan_image(geometry, *image.size))
-        # The whole image, which is the last tile, and then parts of it.
-        order = [len(tiles) - 1, *random.permutation(len(tiles) - 1)]
-        if varied := [i for i in order if tiles[i, ::2, ::2].std((0, 1)).max() > _BLANK_LEVELS]:
-            images[hashlib.sha256(tiles[-1]).digest()] = tiles[varied[:_TILES_PER_IMAGE]]
+        try:
+            items = our_items(geometry, image, instruction)
+        except VisionBridgeError as error:
+            raise VisionBridgeError(f"Cannot calibrate on {paths[index]}. {error}") from error
+        if isinstance(geometry, Native):
+            small = image.resize(
+                [max(edge * _PICTURE_EDGE // max(image.size), _PICTURE_EDGE // 8) for edge in image.size]
+            )
+            edge = _PICTURE_EDGE // geometry.tile[0]
+            items = [centre_of(item, geometry, edge, edge) for item in (items[0], our_items(geometry, small)[-1])]
+        # The whole image, which is the last item, and then parts of it.
+        ordered = [items[i] for i in (-1, *random.permutation(len(items) - 1))]
+        if varied := [item for item in ordered if picture_of(item)[::2, ::2].std((0, 1)).max() > _BLANK_LEVELS]:
+            # Copies, or each would keep all of its image's tiles in memory.
+            images[hashlib.sha256(items[-1].items.tobytes()).digest()] = [x[[0]] for x in varied[:_TILES_PER_IMAGE]]
         if len(images) == _MOST_IMAGES:
             break
     if len(images) < _FEWEST_IMAGES:
@@ -54,8 +66,8 @@ def sample_tiles(folder: PathLike, geometry: Geometry) -> Calibration:
             f"{len(images)} such among {min(len(paths), _MOST_OPENED)}."
         )
     chosen = list(images.values())
-    fitting = [tiles for index, tiles in enumerate(chosen) if index % _SET_ASIDE]
-    return Calibration(np.concatenate(fitting), np.concatenate(chosen[::_SET_ASIDE]))
+    fitting = [item for index, items in enumerate(chosen) if index % _SET_ASIDE for item in items]
+    return Calibration(fitting, [item for items in chosen[::_SET_ASIDE] for item in items])
 
 
 class Activations:
@@ -70,11 +82,10 @@ class Activations:
         self._products: np.ndarray | None = None
         self._origin: np.ndarray | None = None
         self.tokens = 0
-        """For each tile."""
 
     def add(self, values: np.ndarray) -> None:
         tokens = values.reshape(-1, values.shape[-1])
-        self.tokens = len(tokens)
+        self.tokens += len(tokens)
         self.peak = np.maximum(self.peak, np.abs(tokens).max())
         self._typical.append(tokens[self._random.permutation(len(tokens))[: -(-_TYPICAL_TOKENS // self._tiles)]])
         if tokens.shape[1] <= _WIDEST_MOMENTS:
@@ -86,7 +97,7 @@ class Activations:
 
     def moments(self, about: np.ndarray) -> np.ndarray | None:
         """The mean outer product of `x - about`. None if the input is too wide to keep it, or too few were seen."""
-        count = self.tokens * self._tiles
+        count = self.tokens
         if self._products is None or count < 2 * len(self._products):
             return None
         mean = self._sum / count
@@ -98,15 +109,15 @@ class Activations:
         return np.concatenate(self._typical)
 
 
-def observe(graph: Path, tiles: np.ndarray) -> dict[str, Activations]:
+def observe(graph: Path, items: Sequence[Batch]) -> dict[str, Activations]:
     model = ir.load(graph)
     groups = find_groups(model)
     if not groups:
         raise VisionBridgeError("The model has no linear layer to quantize.")
     model.graph.outputs[:] = [linears[0].input for linears in groups.values()]
     session = open_derived(model, graph.parent)
-    seen = {name: Activations(len(tiles)) for name in groups}
-    for tile in track(list(tiles), "Calibrating"):
-        for name, values in zip(groups, session.run(None, {session.get_inputs()[0].name: tile[None]}), strict=True):
+    seen = {name: Activations(len(items)) for name in groups}
+    for item in track(items, "Calibrating"):
+        for name, values in zip(groups, session.run(None, item.feed(session)), strict=True):
             seen[name].add(values)
     return seen

@@ -13,6 +13,7 @@ _HEAVY = {"MatMul", "Gemm", "Conv", "Attention"}
 # These follow their inputs. Every other operator stays in FP32, and so do norms, whether fused or spelt out.
 _FOLLOWING = {
     *("Add", "Sub", "Mul", "Neg", "Gelu", "Relu", "Sigmoid", "Tanh", "Where", "MaxPool"),
+    *("RotaryEmbedding", "Swish", "Clip", "Min", "Max"),
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Expand"),
     *("Concat", "Split", "Slice", "Gather"),
 }

@@ -45,7 +45,13 @@ class Linear:
 def find_groups(model: ir.Model) -> dict[str, list[Linear]]:
     """Linear layers by the name of their input. Those that share one, as Q, K and V do, are quantized together."""
     groups: dict[str, list[Linear]] = {}
+    # Pixels and tables that have been through no layer yet. The patch embedding loses most by being rounded.
+    plain = {value for value in model.graph.inputs if value.dtype != ir.DataType.FLOAT}
+    for node in model.graph:
+        sources = [x for x in node.inputs if x is not None and x.const_value is None]
+        if node.op_type not in ("MatMul", "Gemm", "Conv") and all(x in plain for x in sources):
+            plain.update(node.outputs)
     for linear in filter(None, map(Linear.at, model.graph)):
-        if linear.input.const_value is None:
+        if linear.input.const_value is None and linear.input not in plain:
             groups.setdefault(str(linear.input.name), []).append(linear)
     return groups

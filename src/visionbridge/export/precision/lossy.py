@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows, token_errors
 from visionbridge.bundle.limits import has_margin
 from visionbridge.bundle.manifest import Precision, Quantization
@@ -35,10 +36,10 @@ class Quantizer:
     """The FP32 graph."""
     scratch: Path
     """A folder for trial graphs."""
-    fitting: np.ndarray
-    trials: Sequence[tuple[np.ndarray, np.ndarray]]
-    """Tiles that are not among `fitting`, with PyTorch's rows. The search must satisfy each batch on its own."""
-    surveyed: Sequence[np.ndarray]
+    fitting: Sequence[Batch]
+    trials: Sequence[Sequence[tuple[Batch, np.ndarray]]]
+    """Sets of single items that are not among `fitting`, with PyTorch's rows. The search must satisfy each set."""
+    surveyed: Sequence[Batch]
     untouched: Collection[str]
 
     @cached_property
@@ -67,20 +68,20 @@ class Quantizer:
         return self.scratch / save_variant(model, self.scratch, "fp32").graph
 
     def _search(self, every: dict[str, Rounded], precision: Precision) -> dict[str, Rounded]:
-        def attempt(layers: Mapping[str, Rounded]) -> tuple[bool, list[np.ndarray]]:
+        def attempt(layers: Mapping[str, Rounded]) -> tuple[bool, list[float]]:
             with task(f"Trying {precision} with {len(every) - len(layers)} of {len(every)} layers in float"):
                 model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
                 run = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision).run_whole
-                found = [np.concatenate([run(tile[None]) for tile in tiles]) for tiles, _ in self.trials]
-            pairs = (zip(ours, rows, strict=True) for ours, (_, rows) in zip(found, self.trials, strict=True))
-            return all(has_margin(compare_rows(batch, precision), _MARGIN) for batch in pairs), found
+                sets = [[(run(item), rows) for item, rows in trial] for trial in self.trials]
+            errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
+            return all(has_margin(compare_rows(pairs, precision), _MARGIN) for pairs in sets), errors
 
-        enough, found = attempt(every)
+        enough, errors = attempt(every)
         if enough:
             return every
-        tiles, rows = (np.concatenate(part) for part in zip(*self.trials, strict=True))
-        hardest = np.argsort(token_errors(np.concatenate(found), rows)[1].max(1))[-_RANKING_TILES:]
-        ranking = rank_by_harm(self._smoothed(every), every, FORMATS[precision], tiles[hardest])
+        items = [item for trial in self.trials for item, _ in trial]
+        hardest = [items[index] for index in np.argsort(errors)[-_RANKING_TILES:]]
+        ranking = rank_by_harm(self._smoothed(every), every, FORMATS[precision], hardest)
 
         def without(worst: int) -> dict[str, Rounded]:
             return {name: every[name] for group in ranking[worst:] for name in group}

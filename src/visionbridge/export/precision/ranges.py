@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.export.graphs.editing import FLOAT, Editor
 from visionbridge.export.graphs.files import open_derived
 from visionbridge.progress import track
@@ -15,7 +16,7 @@ def logits_name(attention: ir.Node) -> str:
     return f"{attention.outputs[0].name}:logits"
 
 
-def survey(graph: Path, inputs: Sequence[np.ndarray]) -> dict[str, float]:
+def survey(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     """The largest magnitude of each float value over these batches, by name, weights included.
 
     Under `logits_name` is a bound on each attention's scores, which are not values of the graph.
@@ -43,6 +44,5 @@ def survey(graph: Path, inputs: Sequence[np.ndarray]) -> dict[str, float]:
     model.graph.outputs[:] = list(watched.values())
 
     session = open_derived(editor.finish(), graph.parent)
-    name = session.get_inputs()[0].name
-    seen = np.max([session.run(None, {name: batch}) for batch in track(inputs, "Surveying activations")], axis=0)
+    seen = np.max([session.run(None, batch.feed(session)) for batch in track(inputs, "Surveying activations")], axis=0)
     return peaks | dict(zip(watched, seen.tolist(), strict=True))

@@ -1,13 +1,14 @@
 """Finds the fewest groups of linear layers to leave in float, on images that calibration did not see."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import token_errors
 from visionbridge.export.graphs.editing import Editor
 from visionbridge.export.graphs.files import open_derived
@@ -18,7 +19,7 @@ from visionbridge.export.precision.smoothing import Rounded
 from visionbridge.progress import track
 
 
-def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, tiles: np.ndarray) -> list[list[str]]:
+def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, items: Sequence[Batch]) -> list[list[str]]:
     """The `MatMul` nodes of each group of a smoothed graph, first the one whose rounding moves the rows most."""
     model = ir.load(graph)
     editor = Editor(model, "trial")
@@ -39,7 +40,7 @@ def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, til
     session = open_derived(editor.finish(), graph.parent)
 
     def run(setting: np.ndarray) -> np.ndarray:
-        return session.run(None, {session.get_inputs()[0].name: tiles, "switches": setting})[0]
+        return np.hstack([session.run(None, item.feed(session) | {"switches": setting})[0] for item in items])
 
     rows, harm = run(np.zeros(len(groups), bool)), []
     for setting in track(list(np.eye(len(groups), dtype=bool)), "Ranking layers by the harm that rounding does"):

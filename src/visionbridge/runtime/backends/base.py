@@ -1,27 +1,31 @@
 """The one interface that every backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 
-from visionbridge.bundle.manifest import Geometry, Precision
+from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.features import Array
-from visionbridge.runtime.geometry import Plan
-from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.geometry.plans import Plan
+from visionbridge.runtime.jobs import Job
 
 
 class Lane(Protocol):
     """One call's use of a backend. Its arrays live where the backend computes."""
 
-    def tiles(self, sources: Iterable[ImageSource], geometry: Geometry) -> Iterator[tuple[list[Plan], Array]]:
-        """A few images at a time: their plans, and their tiles, which last until the next are asked for."""
+    def tiles(self, jobs: Iterable[Job]) -> Iterator[tuple[list[tuple[Job, Plan]], Array]]:
+        """A few images at a time, in order: their plans, and their tiles, which last until the next are asked for."""
 
-    def run(self, inputs: Array, merge_equal: bool = False) -> Array:
+    def join(self, items: Sequence[Array]) -> Array:
+        """Several batches of tiles as one, which lasts until the next is made."""
+
+    def run(self, batch: Batch, merge_equal: bool = False) -> Array:
         """Start the tower on a batch of any size. The rows may be read after `finish`."""
 
     def finish(self) -> None:
@@ -50,10 +54,10 @@ class Backend(ABC):
     def lane(self) -> AbstractContextManager[Lane]:
         """Any thread may ask for one. It may have to wait."""
 
-    def run(self, inputs: Array, on_device: bool = False) -> Array:
-        """The bare tower: a batch of the graph's input in, `[batch, tokens, hidden]` out."""
+    def run(self, batch: Batch, on_device: bool = False) -> Array:
+        """The bare tower: `[batch, tokens, hidden]` out."""
         with self.lane() as lane:
-            rows = lane.run(inputs)
+            rows = lane.run(batch)
             lane.finish()
             return rows if on_device or isinstance(rows, np.ndarray) else lane.copy(rows)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
@@ -17,6 +18,8 @@ from visionbridge.runtime.backends.host import HostLane
 
 # Input values in one pass. On a CPU more than one 512 x 512 tile is no faster, and only takes more memory.
 _CPU_BATCH_VALUES, _GPU_BATCH_VALUES = 2**20, 24 * 2**20
+_NO_FP8 = ["ClipQuantRewrite", "ReluQuantRewrite"]
+"""Optimizers that fail on FP8."""
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -46,7 +49,9 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         providers = [(_CUDA, {"device_id": gpu.index, "use_tf32": 0})]  # TF32 would miss the FP32 gate
     try:
-        session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=0)
+        session = onnxruntime.InferenceSession(
+            graph, options, providers, enable_fallback=0, disabled_optimizers=_NO_FP8
+        )
     except Exception as error:  # its exceptions share no base class
         raise UnavailableError(f"ONNX Runtime cannot load the graph: {summary(error)}") from error
     if gpu is not None:
@@ -85,9 +90,10 @@ class OnnxRuntimeBackend(Backend):
     def max_batch(self, item: tuple[int, ...]) -> int:
         return max(self._batch_values // math.prod(item), 1)
 
-    def run_whole(self, inputs: np.ndarray) -> np.ndarray:
+    def run_whole(self, batch: Batch) -> np.ndarray:
         """One pass of the graph, with the batch unsplit and the rows unchecked."""
         try:
-            return self._session.run(None, {self._input: inputs})[0]
+            return self._session.run(None, {self._input: batch.items, **batch.tables})[0]
         except Exception as error:
-            raise VisionBridgeError(f"ONNX Runtime failed on shape {list(inputs.shape)}: {summary(error)}") from error
+            shape = list(batch.items.shape)
+            raise VisionBridgeError(f"ONNX Runtime failed on shape {shape}: {summary(error)}") from error

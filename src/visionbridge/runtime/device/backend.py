@@ -13,7 +13,7 @@ from PIL import Image
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.limits import has_margin
-from visionbridge.bundle.manifest import GateResult, Geometry, Precision
+from visionbridge.bundle.manifest import GateResult, Manifest, Precision
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.progress import log
@@ -23,6 +23,8 @@ from visionbridge.runtime.device.lane import DeviceLane, Runner
 from visionbridge.runtime.device.memory import RowsPool
 from visionbridge.runtime.drawings import scene
 from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.jobs import Job, Options
+from visionbridge.runtime.passes import run_jobs
 from visionbridge.runtime.proving import prove
 
 # Two keep the GPU busy while one call is on the host. More would only take memory.
@@ -72,10 +74,9 @@ class DeviceBackend(Backend):
     def start(self, bundle: Bundle, gpu_jpeg: bool) -> "DeviceBackend":
         """Run the probes, and decode JPEG on the GPU if this tower's rows then stay well inside their gate."""
         prove(bundle, self)
-        geometry = bundle.manifest.geometry
-        if gpu_jpeg and geometry is not None and self.precision == "fp16" and has_gpu_jpeg():
+        if gpu_jpeg and bundle.manifest.geometry is not None and self.precision == "fp16" and has_gpu_jpeg():
             try:
-                self.jpeg_check = self._compare_decoders(geometry)
+                self.jpeg_check = self._compare_decoders(bundle.manifest)
             except (ImportError, RuntimeError) as error:
                 log.warning("JPEG is decoded on the CPU, since nvImageCodec failed: %s", summary(error))
                 return self
@@ -92,7 +93,7 @@ class DeviceBackend(Backend):
         except IndexError:
             return DeviceLane(self.gpu.index, self.precision, self._rows, self._make_runner)
 
-    def _compare_decoders(self, geometry: Geometry) -> GateResult:
+    def _compare_decoders(self, manifest: Manifest) -> GateResult:
         """Each image must pass alone, so that an easy one cannot carry a hard one."""
         # Decoders differ most in smooth gradients, and at coloured edges.
         smooth = scene(12, 9, 2).resize((640, 480), Image.Resampling.BICUBIC)
@@ -101,13 +102,13 @@ class DeviceBackend(Backend):
             file = io.BytesIO()
             image.save(file, "JPEG", quality=85)
             source = ImageSource.read(file.getvalue())
-            pair = self._rows_of(source, geometry, True), self._rows_of(source, geometry, False)
+            pair = self._rows_of(source, manifest, True), self._rows_of(source, manifest, False)
             results.append(compare_rows([pair], self.precision))
         return min(results, key=lambda result: (has_margin(result, _JPEG_MARGIN), result.metrics.get("mean_cosine", 0)))
 
-    def _rows_of(self, source: ImageSource, geometry: Geometry, gpu_jpeg: bool) -> np.ndarray:
+    def _rows_of(self, source: ImageSource, manifest: Manifest, gpu_jpeg: bool) -> np.ndarray:
+        instruction = (0,) if manifest.instruction else None
         with self.lane() as lane:
             lane.gpu_jpeg = gpu_jpeg
-            (rows,) = [lane.run(tiles) for _, tiles in lane.tiles([source], geometry)]
-            lane.finish()
-            return lane.copy(rows)
+            (image,) = run_jobs(lane, [Job(source, manifest, Options(instruction=instruction))])
+            return lane.copy(image.embeddings)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from visionbridge.bundle.manifest import Filter
-from visionbridge.runtime.geometry import Span
+from visionbridge.bundle.rules import Filter
+from visionbridge.runtime.geometry.plans import Span
 
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 

@@ -1,15 +1,19 @@
 """One call's way through the GPU. One stream prepares the next tiles while another runs the tower on the last."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import tee
 from typing import Any, Protocol
 
 import cupy
 import cupyx
 import numpy as np
 
-from visionbridge.bundle.manifest import Geometry, Precision
+from visionbridge.bundle.batches import Batch, Shapes
+from visionbridge.bundle.manifest import Precision
 from visionbridge.runtime.backends.base import NotFiniteError
 from visionbridge.runtime.batching import even_slices, find_repeats, windows
 from visionbridge.runtime.device.decoding import Decoded, Decoder
@@ -17,8 +21,8 @@ from visionbridge.runtime.device.kernels import launch_copy_finite
 from visionbridge.runtime.device.memory import RowsPool, Scratch
 from visionbridge.runtime.device.tools import DeviceTools
 from visionbridge.runtime.features import Array
-from visionbridge.runtime.geometry import Plan, plan_image
-from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.geometry.plans import Plan
+from visionbridge.runtime.jobs import Job
 from visionbridge.runtime.tiling import follow
 
 _UPLOADS_IN_FLIGHT = 8
@@ -28,7 +32,7 @@ _UPLOADS_IN_FLIGHT = 8
 class Pass:
     """The tower, ready for one shape."""
 
-    inputs: Array
+    inputs: Batch
     rows: Array
     """`[batch, tokens, hidden]`, float32."""
     launch: Callable[[], None]
@@ -38,10 +42,13 @@ class Pass:
 class Runner(Protocol):
     """A tower on one stream."""
 
+    capacity: int
+    """The most input values that one pass takes."""
+
     def batch_limit(self, item: tuple[int, ...]) -> int:
         """How many inputs of this shape go into one pass. Raises if none does."""
 
-    def prepare(self, shape: tuple[int, ...]) -> Pass: ...
+    def prepare(self, shapes: Shapes) -> Pass: ...
 
 
 class DeviceLane:
@@ -61,28 +68,32 @@ class DeviceLane:
         mapped = cupy.cuda.UnownedMemory(self._alarm.ctypes.data, self._alarm.nbytes, self._alarm, device)
         self._device_alarm = cupy.ndarray(1, np.int32, cupy.cuda.MemoryPointer(mapped, 0))
 
-    def tiles(self, sources: Iterable[ImageSource], geometry: Geometry) -> Iterator[tuple[list[Plan], Array]]:
-        tile = geometry.tile[1], geometry.tile[0], 3
-        limit = self.runner.batch_limit(tile)
-        for group in self._decoder.groups(sources, self.gpu_jpeg):
-            planned = [(image, plan_image(geometry, *image.size)) for image in group]
-            for window in windows(planned, lambda item: item[1].tiles, limit):
-                tiles = self._scratch.get("tiles", (sum(plan.tiles for _, plan in window), *tile))
+    def tiles(self, jobs: Iterable[Job]) -> Iterator[tuple[list[tuple[Job, Plan]], Array]]:
+        jobs, again = tee(jobs)
+        for group in self._decoder.groups((job.source for job in jobs), self.gpu_jpeg):
+            planned = [(job, job.plan(*image.size), image) for image, job in zip(group, again, strict=False)]
+            for window in windows(planned, lambda item: math.prod(item[1].shape), self.runner.capacity):
+                tiles = self._scratch.get("tiles", (sum(plan.tiles for _, plan, _ in window), *window[0][1].shape[1:]))
                 start = 0
-                for image, plan in window:
+                for _, plan, image in window:
                     follow(plan, self._upright(image), self._tools, tiles[start : start + plan.tiles])
                     start += plan.tiles
-                yield [plan for _, plan in window], tiles
+                yield [item[:2] for item in window], tiles
 
-    def run(self, inputs: Array, merge_equal: bool = False) -> Array:
-        if isinstance(inputs, np.ndarray):
-            inputs = self._upload(self._decoder.pinned(inputs))
-        if not (merge_equal and (repeats := find_repeats(inputs))):
-            return self._passes(inputs, self._rows.empty)
-        different = self._scratch.get("different tiles", (len(repeats.firsts), *inputs.shape[1:]), inputs.dtype)
-        inputs.take(cupy.asarray(repeats.firsts), axis=0, out=different)
-        rows = self._passes(different, lambda shape: self._scratch.get("different rows", shape, np.float32))
-        every = self._rows.empty((len(inputs), *rows.shape[1:]))
+    def join(self, items: Sequence[Array]) -> Array:
+        if len(items) == 1:
+            return items[0]
+        return cupy.concatenate(items, out=self._scratch.get("joined", (sum(map(len, items)), *items[0].shape[1:])))
+
+    def run(self, batch: Batch, merge_equal: bool = False) -> Array:
+        items = self._upload(self._decoder.pinned(batch.items)) if isinstance(batch.items, np.ndarray) else batch.items
+        tables = {name: self._upload(self._decoder.pinned(table), name) for name, table in batch.tables.items()}
+        if not (merge_equal and (repeats := find_repeats(items))):
+            return self._passes(Batch(items, tables), self._rows.empty)
+        different = self._scratch.get("different tiles", (len(repeats.firsts), *items.shape[1:]), items.dtype)
+        items.take(cupy.asarray(repeats.firsts), axis=0, out=different)
+        rows = self._passes(Batch(different, tables), partial(self._scratch.get, "different rows", dtype=np.float32))
+        every = self._rows.empty((len(items), *rows.shape[1:]))
         with self._compute:
             return rows.take(cupy.asarray(repeats.positions), axis=0, out=every)
 
@@ -101,24 +112,28 @@ class DeviceLane:
     def copy(self, rows: Array, on_device: bool = False) -> Array:
         if not on_device:
             return rows.get()
-        copy = self._rows.empty(rows.shape)
+        rows, copy = cupy.ascontiguousarray(rows), self._rows.empty(rows.shape)
         copy.data.copy_from_device_async(rows.data, rows.nbytes, self.stream)
         self.stream.synchronize()  # it may go into the cache, where another lane reads it
         return copy
 
-    def _passes(self, inputs: Array, empty: Callable[[tuple[int, ...]], Array]) -> Array:
+    def _passes(self, whole: Batch, empty: Callable[[tuple[int, ...]], Array]) -> Array:
         rows = None
         self._ready.record(self.stream)
         self._compute.wait_event(self._ready)
         with self._compute:
-            for part in even_slices(len(inputs), self.runner.batch_limit(inputs.shape[1:])):
-                batch = inputs[part]
-                tower = self.runner.prepare(batch.shape)
-                tower.inputs.data.copy_from_device_async(batch.data, batch.nbytes, self._compute)
+            for part in even_slices(len(whole), self.runner.batch_limit(whole.items.shape[1:])):
+                batch = whole[part]
+                tower = self.runner.prepare(batch.shapes)
+                tables: list[tuple[Array, Array]] = [
+                    (tower.inputs.tables[name], table) for name, table in batch.tables.items()
+                ]
+                for target, source in (tower.inputs.items, batch.items), *tables:
+                    target.data.copy_from_device_async(source.data, source.nbytes, self._compute)
                 self._consumed.record(self._compute)
                 tower.launch()
                 # After the launch, so that the GPU is already at work.
-                rows = empty((len(inputs), *tower.rows.shape[1:])) if rows is None else rows
+                rows = empty((len(whole), *tower.rows.shape[1:])) if rows is None else rows
                 launch_copy_finite(tower.rows.ravel(), rows[part].ravel(), self._device_alarm, tower.rows.size)
         self.stream.wait_event(self._consumed)  # the next tiles overwrite these
         return rows
@@ -127,11 +142,11 @@ class DeviceLane:
         pixels = self._upload(image.pixels) if isinstance(image.pixels, np.ndarray) else image.pixels
         return self._tools.upright(pixels, image.orientation)
 
-    def _upload(self, pinned: np.ndarray) -> Array:
+    def _upload(self, pinned: np.ndarray, name: str = "upload") -> Array:
         if len(self._uploads) == _UPLOADS_IN_FLIGHT:
             self._uploads[0][0].synchronize()
             self._uploads.popleft()
-        uploaded = self._scratch.get("upload", pinned.shape, pinned.dtype)
+        uploaded = self._scratch.get(name, pinned.shape, pinned.dtype)
         uploaded.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self.stream)
         self._uploads.append((self.stream.record(), pinned))  # or its memory would be reused during the copy
         return uploaded

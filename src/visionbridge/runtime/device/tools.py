@@ -4,12 +4,12 @@ from collections import OrderedDict
 
 import cupy
 
-from visionbridge.bundle.manifest import Filter
+from visionbridge.bundle.rules import Filter
 from visionbridge.runtime.device.filters import make_taps
 from visionbridge.runtime.device.kernels import launch_resample
 from visionbridge.runtime.device.memory import Scratch
 from visionbridge.runtime.features import Array
-from visionbridge.runtime.geometry import Pad, Span
+from visionbridge.runtime.geometry.plans import Pad, Span
 
 _KEPT_TABLES = 64
 
@@ -27,7 +27,7 @@ class DeviceTools:
         if orientation == 1 and image.flags.c_contiguous:
             return image
         view = turned(image, orientation)
-        result = self._next(*view.shape[:2])
+        result = self._scratch.get("upright", view.shape)  # a plan may come back to it
         result[...] = view
         return result
 
@@ -46,6 +46,12 @@ class DeviceTools:
         for channel, level in enumerate(step.fill):
             result[..., channel] = level
         result[step.top : step.top + image.shape[0], step.left : step.left + image.shape[1]] = image
+        return result
+
+    def crop(self, image: Array, box: tuple[int, int, int, int]) -> Array:
+        view = image[box[1] : box[3], box[0] : box[2]]
+        result = self._next(*view.shape[:2])
+        result[...] = view
         return result
 
     def pixels(self, image: Array) -> Array:

@@ -1,0 +1,111 @@
+"""Parts for the bodies of native-resolution families, which take `[batch, tokens, height, width, 3]` cells.
+
+Patches are kept cell by cell, so that those that a projector merges are always neighbours in the sequence.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from visionbridge.errors import VisionBridgeError
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(1, 1, bias is not None)
+    layer.weight = nn.Parameter(weight.detach().contiguous())
+    layer.bias = None if bias is None else nn.Parameter(bias.detach())  # type: ignore[assignment]
+    return layer
+
+
+def patches_of(cells: Tensor, patch: int) -> Tensor:
+    """`[batch, patches, patch * patch * 3]`."""
+    merge = cells.shape[2] // patch
+    split = cells.flatten(0, 1).reshape(-1, merge, patch, merge, patch * 3).transpose(2, 3)
+    return split.reshape(cells.shape[0], cells.shape[1] * merge**2, patch * patch * 3)
+
+
+def patch_positions(cells: Tensor, merge: int) -> Tensor:
+    """From each cell's row and column, `[tokens, 2]`, to each patch's."""
+    within = torch.tensor([[row, column] for row in range(merge) for column in range(merge)], device=cells.device)
+    return (cells[:, None] * merge + within.to(cells.dtype)).reshape(-1, 2)
+
+
+def merged(hidden: Tensor, patches: int) -> Tensor:
+    """Each cell's patches side by side."""
+    return hidden.reshape(hidden.shape[0], -1, hidden.shape[2] * patches)
+
+
+class PatchEmbedding(nn.Module):
+    """A model's patch convolution as a product. One over time sees a still image in every frame, so they are summed."""
+
+    def __init__(self, own: nn.Module, convolution: Any, cell: int) -> None:
+        super().__init__()
+        weight = convolution.weight.sum(2) if convolution.weight.ndim == 5 else convolution.weight
+        self.patch, self.stands_for = weight.shape[-1], [own]
+        if cell % self.patch:
+            raise VisionBridgeError(f"The processor's cells of {cell} pixels are not whole patches of {self.patch}.")
+        self.product = linear(weight.permute(0, 2, 3, 1).flatten(1), convolution.bias)
+
+    def forward(self, cells: Tensor) -> Tensor:
+        return self.product(patches_of(cells, self.patch))
+
+
+def rotary_module(vision: nn.Module) -> nn.Module:
+    """Its name depends on transformers' version."""
+    return next(child for child in vision.children() if hasattr(child, "inv_freq"))
+
+
+def rotary_tables(rotary: nn.Module, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines, `[batch, patches, head / 2]`."""
+    cos, sin = (t[None, :, : t.shape[-1] // 2].expand(hidden.shape[0], -1, -1) for t in rotary(hidden, positions))
+    return cos.to(hidden.dtype), sin.to(hidden.dtype)
+
+
+class Windows(NamedTuple):
+    members: Tensor
+    """`[windows, size]`: cells, in which those beyond the edge are any."""
+    slots: Tensor
+    mask: Tensor
+    """`[batch * windows, 1, patches, patches]`, for one window's patches."""
+
+    @classmethod
+    def of(cls, members: Tensor, slots: Tensor, batch: int, patches: int) -> "Windows":
+        length = members.shape[1] * patches
+        keys = (members >= 0)[None, :, :, None].expand(batch, -1, -1, patches).reshape(-1, 1, 1, length)
+        return cls(members.clamp(min=0), slots, keys.expand(-1, 1, length, length))
+
+    def gather(self, hidden: Tensor) -> Tensor:
+        cells = merged(hidden, self.mask.shape[-1] // self.members.shape[1])
+        return cells.index_select(1, self.members.flatten()).reshape(-1, self.mask.shape[-1], hidden.shape[2])
+
+    def scatter(self, windows: Tensor, like: Tensor) -> Tensor:
+        cells = windows.reshape(like.shape[0], -1, windows.shape[1] // self.members.shape[1] * windows.shape[2])
+        return cells.index_select(1, self.slots).reshape(like.shape)
+
+
+class RotaryBlock(nn.Module):
+    """A pre-norm block from the model's own layers, over a batch of whole pictures or over their windows."""
+
+    def __init__(
+        self, own: nn.Module, norms: Sequence[nn.Module], qkvo: Sequence[nn.Module], mlp: nn.Module, heads: int
+    ) -> None:
+        super().__init__()
+        self.stands_for, self.heads, self.mlp = [own], heads, mlp
+        self.first_norm, self.second_norm = norms
+        self.query, self.key, self.value, self.out = qkvo
+
+    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, windows: Windows | None = None) -> Tensor:
+        normed = self.first_norm(hidden)
+        parts = [self._turned(layer(normed), cos, sin) for layer in (self.query, self.key)] + [self.value(normed)]
+        parts = parts if windows is None else [windows.gather(part) for part in parts]
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        attended = functional.scaled_dot_product_attention(query, key, value, None if windows is None else windows.mask)
+        attended = attended.transpose(1, 2).flatten(2)
+        hidden = hidden + self.out(attended if windows is None else windows.scatter(attended, hidden))
+        return hidden + self.mlp(self.second_norm(hidden))
+
+    def _turned(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return torch.onnx.ops.rotary_embedding(values, cos, sin, num_heads=self.heads)

@@ -1,0 +1,32 @@
+"""Gemma 3: SigLIP on one square, pooled. Its LLM attends in both directions within each image."""
+
+from typing import Any
+
+from torch import nn
+
+from visionbridge.bundle.rules import FixedSize
+from visionbridge.bundle.text import Layout
+from visionbridge.export.encoders import Normed
+from visionbridge.export.families.base import Family
+from visionbridge.export.processors import fixed_size, require_settings
+
+
+def geometry(processor: Any, config: Any) -> FixedSize:
+    require_settings(processor.image_processor, do_pan_and_scan=False)
+    return fixed_size(processor.image_processor)
+
+
+def layout(processor: Any, config: Any) -> Layout:
+    words = processor.tokenizer
+    return Layout(f"\n\n{words.boi_token}{{rows}}{words.eoi_token}\n\n", attention="images")
+
+
+FAMILY = Family(
+    model_types=("gemma3",),
+    encoders=("siglip_vision_model",),
+    tower_modules=("vision_tower", "multi_modal_projector"),
+    geometry=geometry,
+    layout=layout,
+    body=lambda model, geometry: nn.Sequential(Normed(model.vision_tower), model.multi_modal_projector),
+    placeholder=lambda processor: processor.tokenizer.image_token,
+)

@@ -1,0 +1,67 @@
+"""Gemma 4: rotary attention over a picture that fills a budget of tokens, each the mean of 3 x 3 patches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from visionbridge.bundle.rules import Filled
+from visionbridge.bundle.text import Layout
+from visionbridge.export import cells
+from visionbridge.export.families.base import Family
+from visionbridge.export.processors import filter_of, require_settings
+from visionbridge.export.reference import Inputs
+
+_BUDGETS = 70, 140, 280, 560, 1120  # the processor's
+
+
+class Body(nn.Module):
+    def __init__(self, model: Any, geometry: Filled) -> None:
+        super().__init__()
+        vision, config = model.vision_tower, model.config.vision_config
+        self.patch, self.merge, self.gain = config.patch_size, config.pooling_kernel_size, config.hidden_size**0.5
+        self.patches, self.rotary, self.layers = vision.patch_embedder, vision.encoder.rotary_emb, vision.encoder.layers
+        self.standard = (vision.std_bias, vision.std_scale) if config.standardize else None
+        self.projector = model.embed_vision
+
+    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
+        places = cells.patch_positions(positions, self.merge)[None]
+        places = torch.stack([places[..., 1], places[..., 0]], dim=-1)  # it has the column first
+        hidden = self.patches(cells.patches_of(pixels, self.patch), places, places[..., 0] < 0)
+        rotary = self.rotary(hidden, places)
+        for layer in self.layers:
+            hidden = layer(hidden, position_embeddings=rotary, position_ids=places)
+        pooled = hidden.unflatten(1, (-1, self.merge**2)).float().mean(2) * self.gain
+        if self.standard is not None:
+            pooled = (pooled - self.standard[0].to(pooled)) * self.standard[1].to(pooled)
+        return self.projector(pooled.to(hidden.dtype))
+
+
+def geometry(processor: Any, config: Any) -> Filled:
+    images, vision = processor.image_processor, config.vision_config
+    require_settings(
+        images, do_resize=True, patch_size=vision.patch_size, pooling_kernel_size=vision.pooling_kernel_size
+    )
+    side = images.patch_size * images.pooling_kernel_size
+    return Filled((side, side), filter_of(images), images.max_soft_tokens, _BUDGETS)
+
+
+def layout(processor: Any, config: Any) -> Layout:
+    both_ways = config.text_config.use_bidirectional_attention == "vision"
+    return Layout(f"{processor.boi_token}{{rows}}{processor.eoi_token}", attention="images" if both_ways else "causal")
+
+
+def pictures(inputs: Inputs, images: Any) -> list[Tensor]:
+    (across, down), patch = (inputs["image_position_ids"][0].amax(0) + 1).tolist(), images.patch_size
+    patches = inputs["pixel_values"][0, : down * across].reshape(down, across, patch, patch, 3)
+    return [patches.permute(4, 0, 2, 1, 3).reshape(3, down * patch, across * patch)]
+
+
+FAMILY = Family(
+    model_types=("gemma4",),
+    tower_modules=("vision_tower", "embed_vision"),
+    geometry=geometry,
+    layout=layout,
+    body=Body,
+    pictures=pictures,
+)

@@ -1,0 +1,29 @@
+"""InstructBLIP: BLIP-2 whose Q-Former reads the prompt too, so that the rows depend on it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from visionbridge.export.families import blip2
+from visionbridge.export.reference import Inputs, image_features
+from visionbridge.export.subject import Reader
+
+
+class Body(blip2.Body):
+    def forward(self, pixels: Tensor, instruction: Tensor) -> Tensor:  # type: ignore[override]
+        return self.read(self.qformer.embeddings(instruction[None], query_embeds=self.queries), pixels)
+
+
+def features(model: Any, inputs: Inputs) -> Any:
+    ids = inputs["instruction"].long().expand(len(inputs["pixel_values"]), -1)
+    return image_features(model, {**inputs, "qformer_input_ids": ids})
+
+
+FAMILY = replace(
+    blip2.FAMILY,
+    model_types=("instructblip",),
+    body=Body,
+    features=features,
+    reader=lambda processor, config: Reader(processor.qformer_tokenizer, config.qformer_config.max_position_embeddings),
+)

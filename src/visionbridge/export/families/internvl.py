@@ -1,0 +1,50 @@
+"""InternVL: tiles in the nearest proportions, a pixel shuffle and an MLP."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from visionbridge.bundle.rules import ClosestRatio
+from visionbridge.bundle.text import Layout
+from visionbridge.export.encoders import state_indices
+from visionbridge.export.families.base import Family
+from visionbridge.export.processors import filter_of, size_of, unsupported
+
+
+class Body(nn.Module):
+    def __init__(self, model: Any, geometry: ClosestRatio) -> None:
+        super().__init__()
+        config, vision = model.config, model.vision_tower
+        (depth,) = state_indices(config.vision_feature_layer, len(vision.encoder.layer))
+        self.embeddings, self.layers = vision.embeddings, vision.encoder.layer[:depth]
+        self.norm = vision.layernorm if config.vision_feature_layer == -1 else nn.Identity()
+        self.first_token = 1 if config.vision_feature_select_strategy == "default" else 0
+        self.shuffle, self.ratio = model.pixel_shuffle, config.downsample_ratio
+        self.projector = model.multi_modal_projector
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        hidden = self.embeddings(pixels)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        hidden = self.norm(hidden)[:, self.first_token :]
+        side = math.isqrt(hidden.shape[1])
+        return self.projector(self.shuffle(hidden.unflatten(1, (side, side)), self.ratio).flatten(1, 2))
+
+
+def geometry(processor: Any, config: Any) -> ClosestRatio:
+    images = processor.image_processor
+    if set(size := size_of(images.size)) != {"width", "height"}:
+        raise unsupported("size", size)
+    return ClosestRatio((size["width"], size["height"]), filter_of(images), images.min_patches, images.max_patches)
+
+
+FAMILY = Family(
+    model_types=("internvl",),
+    encoders=("internvl_vision",),
+    tower_modules=("vision_tower", "multi_modal_projector"),
+    geometry=geometry,
+    layout=lambda processor, config: Layout(f"{processor.start_image_token}{{rows}}{processor.end_image_token}"),
+    body=Body,
+    settings=lambda processor: {"crop_to_patches": True},
+)

@@ -1,0 +1,24 @@
+"""LLaVA-OneVision: LLaVA-NeXT with a bound on rows, and one tile for an image that shares its prompt."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from visionbridge.bundle.rules import BestFit, FixedSize
+from visionbridge.export.families import llava_next
+from visionbridge.export.processors import mean_colour, require_settings
+
+
+def geometry(processor: Any, config: Any) -> BestFit:
+    rule = llava_next.geometry(processor, config)
+    require_settings(processor, vision_aspect_ratio=config.vision_aspect_ratio)
+    require_settings(processor.image_processor, do_resize=True)
+    return msgspec.structs.replace(
+        rule,
+        most_tiles=int(config.vision_aspect_ratio.removeprefix("anyres_max_")),
+        several=FixedSize(rule.tile, rule.filter, rule.tile, mean_colour(processor.image_processor)),
+    )
+
+
+FAMILY = replace(llava_next.FAMILY, model_types=("llava_onevision",), geometry=geometry)

@@ -1,0 +1,89 @@
+"""Mistral 3, and Pixtral in LLaVA's class: rotary attention over a whole picture, with a break after each line."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from visionbridge.bundle.rules import Box
+from visionbridge.bundle.text import Layout
+from visionbridge.export import cells
+from visionbridge.export.encoders import state_indices
+from visionbridge.export.families.base import Family
+from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
+from visionbridge.export.reference import Inputs, image_features
+
+
+def _block(own: Any) -> cells.RotaryBlock:
+    part = own.attention
+    layers = part.q_proj, part.k_proj, part.v_proj, part.o_proj
+    return cells.RotaryBlock(own, (own.attention_norm, own.ffn_norm), layers, own.feed_forward, part.num_heads)
+
+
+class MergingProjector(nn.Module):
+    def __init__(self, own: Any, merge: int) -> None:
+        super().__init__()
+        self.stands_for, self.patches, self.norm = [own], merge**2, own.norm
+        # Its weights read each channel's patches side by side, and a cell has each patch's channels side by side.
+        weight = own.patch_merger.merging_layer.weight.unflatten(1, (-1, merge**2)).transpose(1, 2).flatten(1)
+        self.layers = nn.Sequential(cells.linear(weight, None), own.linear_1, own.act, own.linear_2)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.layers(cells.merged(self.norm(hidden), self.patches))
+
+
+class Body(nn.Module):
+    def __init__(self, model: Any, geometry: Box) -> None:
+        super().__init__()
+        vision, projector = model.vision_tower, model.multi_modal_projector
+        self.merge = geometry.tile[0] // vision.patch_size
+        self.chosen = state_indices(model.config.vision_feature_layer, len(vision.transformer.layers))
+        self.patches = cells.PatchEmbedding(vision.patch_conv, vision.patch_conv, geometry.tile[0])
+        self.norm, self.rotary = vision.ln_pre, cells.rotary_module(vision)
+        self.blocks = nn.ModuleList(map(_block, vision.transformer.layers[: max(self.chosen)]))
+        self.projector = MergingProjector(projector, self.merge) if hasattr(projector, "patch_merger") else projector
+
+    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
+        states = [self.norm(self.patches(pixels))]
+        rotary = cells.rotary_tables(self.rotary, states[0], cells.patch_positions(positions, self.merge))
+        for block in self.blocks:
+            states.append(block(states[-1], *rotary))
+        return self.projector(torch.cat([states[index] for index in self.chosen], dim=-1))
+
+
+def geometry(processor: Any, config: Any) -> Box:
+    images, size = processor.image_processor, size_of(processor.image_processor.size)
+    require_settings(images, do_resize=True, do_center_crop=False)
+    require_settings(
+        processor,
+        patch_size=config.vision_config.patch_size,
+        spatial_merge_size=getattr(config, "spatial_merge_size", 1),
+    )
+    if set(size) not in ({"longest_edge"}, {"width", "height"}):
+        raise unsupported("size", size)
+    side, edge = processor.patch_size * processor.spatial_merge_size, size.get("longest_edge")
+    return Box((side, side), filter_of(images), (edge or size["width"], edge or size["height"]))
+
+
+def features(model: Any, inputs: Inputs) -> Any:
+    sizes = torch.as_tensor(inputs["image_sizes"])
+    side = model.vision_tower.patch_size * getattr(model.config, "spatial_merge_size", 1)
+    if sizes.tolist() != [[side, side]]:
+        return image_features(model, inputs)
+    # Mistral 3 fails on a call with only one token in it.
+    twice = {"pixel_values": inputs["pixel_values"].repeat(2, 1, 1, 1), "image_sizes": sizes.repeat(2, 1)}
+    return image_features(model, twice)[0][0]
+
+
+FAMILY = Family(
+    model_types=("mistral3",),
+    encoders=("pixtral",),
+    tower_modules=("vision_tower", "multi_modal_projector"),
+    geometry=geometry,
+    layout=lambda processor, _: Layout("{rows}" + processor.image_end_token, line_break=processor.image_break_token),
+    body=Body,
+    features=features,
+    settings=lambda processor: {"patch_size": processor.patch_size * processor.spatial_merge_size},
+)
+LLAVA_FAMILY = replace(FAMILY, model_types=("llava",))

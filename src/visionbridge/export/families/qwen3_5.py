@@ -1,0 +1,33 @@
+"""Qwen3.5: Qwen2-VL, with a learned table of positions that is stretched over the picture."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from visionbridge.bundle.rules import Area
+from visionbridge.export import cells
+from visionbridge.export.families import qwen2_vl
+
+
+class Body(qwen2_vl.Body):
+    def __init__(self, model: Any, geometry: Area) -> None:
+        super().__init__(model, geometry)
+        self.table, self.side = model.visual.pos_embed, model.visual.num_grid_per_side
+
+    def start(self, pixels: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        hidden, rotary = super().start(pixels, positions)
+        # Bilinear, with the corners of the table on those of the picture.
+        patches = cells.patch_positions(positions, self.merge).float()
+        places = patches * (self.side - 1) / patches[-1].clamp(min=1)
+        before = places.floor()
+        taps = (before, 1 - (places - before)), ((before + 1).clamp(max=self.side - 1), places - before)
+        total = sum(
+            self.table((rows[:, 0] * self.side + columns[:, 1]).int()) * (down[:, :1] * across[:, 1:])
+            for rows, down in taps
+            for columns, across in taps
+        )
+        return hidden + total.to(hidden.dtype), rotary  # type: ignore[union-attr]
+
+
+FAMILY = replace(qwen2_vl.FAMILY, model_types=("qwen3_5", "qwen3_5_moe"), body=Body)

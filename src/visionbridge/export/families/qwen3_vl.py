@@ -1,0 +1,32 @@
+"""Qwen3-VL: Qwen3.5's tower, with DeepStack rows from some of its blocks for the LLM's first layers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from visionbridge.bundle.rules import Area
+from visionbridge.export.families import qwen2_vl, qwen3_5
+
+
+class Body(qwen3_5.Body):
+    def __init__(self, model: Any, geometry: Area) -> None:
+        super().__init__(model, geometry)
+        self.tapped = list(model.visual.deepstack_visual_indexes)
+        self.mergers = nn.ModuleList(qwen2_vl.Merger(own, self.merge**2) for own in model.visual.deepstack_merger_list)
+
+    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
+        (hidden, rotary), deepstack = self.start(pixels, positions), []
+        for index, block in enumerate(self.blocks):
+            hidden = block(hidden, *rotary)
+            if index in self.tapped:
+                deepstack.append(self.mergers[self.tapped.index(index)](hidden))
+        return torch.cat([self.merger(hidden), *deepstack], dim=1)
+
+
+def deepstack(config: Any) -> int:
+    return len(set(config.vision_config.deepstack_visual_indexes) & set(range(config.vision_config.depth)))
+
+
+FAMILY = replace(qwen2_vl.FAMILY, model_types=("qwen3_vl", "qwen3_vl_moe"), body=Body, deepstack=deepstack)

@@ -1,0 +1,107 @@
+"""Gives a transformers model what its own arguments will not take: DeepStack's rows beside `inputs_embeds`,
+cross-attention's rows in `generate`, and for some models `inputs_embeds` in `generate`.
+
+A hook on the part of the model that reads them puts them in, and does nothing in a call that is not ours.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from visionbridge.errors import VisionBridgeError
+from visionbridge.runtime import Encoder, Prompt
+from visionbridge.runtime.features import Features
+
+_ARGUMENT = "visionbridge_rows"
+_INSTALLING = threading.Lock()
+
+
+class _Rows(NamedTuple):
+    values: Tensor
+    """With the batch first."""
+    slots: Tensor | None
+    """For DeepStack, `[batch, length]`: where the images are."""
+
+
+_generating: ContextVar[list[_Rows]] = ContextVar("generating")
+_withheld: ContextVar[dict[str, Tensor]] = ContextVar("withheld")
+
+
+def prepare(model: Any, encoder: Encoder, prompt: Prompt, features: Features, embeddings: Tensor) -> dict[str, Any]:
+    """The argument to add to `forward`, if the bundle has such rows."""
+    if encoder.manifest.deepstack:
+        reader, needed = model.get_decoder(), "deepstack_visual_embeds"
+        slots = torch.as_tensor(prompt.input_ids == encoder.text.placeholder_id, device=embeddings.device)
+        rows = _Rows(encoder.deepstack_rows(prompt, features, embeddings).movedim(0, 2), slots)
+    elif encoder.text.layout.place == "cross_attention":
+        reader, needed = model.base_model, "perceiver_embeddings"
+        rows = _Rows(encoder.cross_attention_rows(prompt, features, embeddings), None)
+    else:
+        return {}
+    if needed not in inspect.signature(reader.forward).parameters:
+        raise VisionBridgeError(f"This bundle needs an LLM that takes {needed}, and a {type(model).__name__} does not.")
+    _install(reader, _hand_over)
+    return {_ARGUMENT: rows}
+
+
+@contextmanager
+def generating(model: Any, inputs: dict[str, Any]) -> Iterator[None]:
+    """Takes out of `inputs` what `generate` would refuse, for the hooks to put back."""
+    withheld: dict[str, Tensor] = {}
+    if "inputs_embeds" not in inspect.signature(model.prepare_inputs_for_generation).parameters:
+        withheld = {name: inputs.pop(name) for name in ("inputs_embeds", "per_layer_inputs") if name in inputs}
+        inputs["use_cache"] = True  # as transformers has it whenever it is given embeddings
+        _install(model, _start_from_embeddings)
+    tokens = _generating.set([inputs.pop(_ARGUMENT)] if _ARGUMENT in inputs else []), _withheld.set(withheld)
+    try:
+        yield
+    finally:
+        _generating.reset(tokens[0])
+        _withheld.reset(tokens[1])
+
+
+def _install(module: Any, hook: Callable[..., Any]) -> None:
+    with _INSTALLING:
+        if hook not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _whole_prompt(given: Tensor, ours: Tensor) -> Tensor:
+    """`ours`, with a copy for each beam or sample."""
+    if given.shape[1] != ours.shape[1]:
+        raise VisionBridgeError("This model needs its whole prompt in one pass, with no cache of its start.")
+    return ours.repeat_interleave(len(given) // len(ours), 0)
+
+
+def _start_from_embeddings(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if withheld := _withheld.get({}):
+        named = (
+            named | {name: _whole_prompt(named["input_ids"], x) for name, x in withheld.items()} | {"input_ids": None}
+        )
+        withheld.clear()
+    return arguments, named
+
+
+def _hand_over(reader: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    waiting = [named.pop(_ARGUMENT)] if _ARGUMENT in named else _generating.get([])
+    if not waiting:
+        return arguments, named
+    values, slots = waiting[0]
+    given = named["input_ids"] if named.get("inputs_embeds") is None else named["inputs_embeds"]
+    if slots is not None:
+        waiting.clear()  # only the prompt has images
+        values, slots = _whole_prompt(given, values), _whole_prompt(given, slots)
+        return arguments, named | {"visual_pos_masks": slots, "deepstack_visual_embeds": values[slots].unbind(1)}
+    values = values.repeat_interleave(len(given) // len(values), 0)
+    name = "perceiver_embeddings" if reader.config.use_resampler else "image_encoder_embeddings"
+    # Since its output has had `image_outputs`, transformers takes the images of all prompts on one axis.
+    if "image_outputs" in sys.modules[type(reader).__module__].IdeficsBaseModelOutputWithPast.__dataclass_fields__:
+        values = values.flatten(0, 1)
+    return arguments, named | {"pixel_values": None, "image_encoder_embeddings": None, name: values}

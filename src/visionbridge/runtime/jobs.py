@@ -1,0 +1,93 @@
+"""One image with what was asked of it, and the plan that follows from both."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, get_args
+
+from visionbridge.bundle.manifest import Manifest
+from visionbridge.bundle.rules import BestFit, Geometry
+from visionbridge.errors import VisionBridgeError
+from visionbridge.runtime.arranging import count_rows
+from visionbridge.runtime.geometry import plan_image
+from visionbridge.runtime.geometry.plans import Plan
+from visionbridge.runtime.geometry.smaller import smaller_rules
+from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.reducing import Reduction, plan_reduction, unsound
+
+Method = Literal["resize", "average", "max", "select"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that an image's rows depend on beside the image, and so part of its key in the cache."""
+
+    max_tokens: int | None = None
+    reduction: str = "resize"
+    instruction: tuple[int, ...] | None = None
+    accompanied: bool = False
+    """The image shares its prompt with others."""
+
+    def checked(self, manifest: Manifest) -> "Options":
+        if self.reduction not in get_args(Method):
+            raise VisionBridgeError(
+                f"Unknown reduction {self.reduction!r}. Choose from: {', '.join(get_args(Method))}."
+            )
+        if self.max_tokens is not None and (not hasattr(self.max_tokens, "__index__") or self.max_tokens < 1):
+            raise VisionBridgeError(f"max_tokens must be a whole number of at least 1, not {self.max_tokens!r}.")
+        if self.reduction != "resize" and self.max_tokens is None:
+            raise VisionBridgeError(f"The reduction {self.reduction!r} needs max_tokens.")
+        if self.reduction != "resize" and (cause := unsound(manifest, self.reduction)):
+            raise VisionBridgeError(f"This model's rows cannot be reduced by {self.reduction!r}: {cause}.")
+        return self
+
+    def plan(self, manifest: Manifest, width: int, height: int) -> Plan:
+        rule = geometry_of(manifest)
+        if self.accompanied and isinstance(rule, BestFit):
+            rule = rule.several or rule
+        plan = plan_image(rule, width, height)
+        if self.max_tokens is None or self.reduction != "resize":
+            self.reduced(manifest, plan)  # so that a budget that cannot be met is known before the work is done
+            return plan
+        smaller = smaller_rules(rule, width, height, self.max_tokens)
+        while (count := count_rows(manifest, plan)) > self.max_tokens:
+            if (next_rule := next(smaller, None)) is None:
+                others = [name for name in get_args(Method)[1:] if not unsound(manifest, name)]
+                raise VisionBridgeError(
+                    f"At its smallest, a {width} x {height} image has {count} tokens in this model, and max_tokens is "
+                    f"{self.max_tokens}. Raise it{' or choose a reduction: ' * bool(others)}{', '.join(others)}."
+                )
+            plan = plan_image(next_rule, width, height)
+        return plan
+
+    def reduced(self, manifest: Manifest, plan: Plan) -> Reduction | None:
+        if self.max_tokens is None or self.reduction == "resize" or count_rows(manifest, plan) <= self.max_tokens:
+            return None
+        return plan_reduction(manifest, plan, self.reduction, self.max_tokens)
+
+    def count(self, manifest: Manifest, width: int, height: int) -> int:
+        plan = self.plan(manifest, width, height)
+        reduction = self.reduced(manifest, plan)
+        return count_rows(manifest, plan, reduction.shape if reduction else None)
+
+
+def geometry_of(manifest: Manifest) -> Geometry:
+    if manifest.geometry is None:
+        raise VisionBridgeError("This bundle is a projector alone, and takes no images. Call `Encoder.project`.")
+    return manifest.geometry
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    source: ImageSource
+    manifest: Manifest
+    options: Options = Options()
+
+    @cached_property
+    def key(self) -> tuple[bytes, Options]:
+        return self.source.key(), self.options
+
+    def plan(self, width: int, height: int) -> Plan:
+        try:
+            return self.options.plan(self.manifest, width, height)
+        except VisionBridgeError as error:
+            raise VisionBridgeError(f"Cannot encode {self.source.name}. {error}") from error
