@@ -10,6 +10,10 @@ _MODULES = {
     "cpu": ["onnxruntime"],
     "gpu": ["onnxruntime"],
     "export": ["torch", "torchvision", "transformers", "onnx", "onnx_ir", "onnxscript"],
+    "timm": ["timm"],
+    "align": ["accelerate", "charset_normalizer"],
+    "serve": ["fastapi", "uvicorn", "python_multipart", "prometheus_client"],
+    "ray": ["ray"],
     "rtx": ["polygraphy", "cupy", "simplejpeg"],
     "tensorrt": ["polygraphy", "cupy", "simplejpeg"],
 }

@@ -17,7 +17,7 @@ class NoSourceError(VisionBridgeError):
     """The model that a bundle came from cannot be found without being named."""
 
 
-def summary(error: BaseException) -> str:
-    """The first line of another library's error, to quote in one of ours."""
+def summary(error: BaseException, line: int = 0) -> str:
+    """One line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    return lines[line].strip() if lines else type(error).__name__

@@ -16,8 +16,7 @@ from visionbridge.bundle.rules import FixedSize
 from visionbridge.engines import builder
 from visionbridge.export import export_model, export_modules
 from visionbridge.export.graphs.files import simulated_backend
-from visionbridge.export.precision import calibration as sampling
-from visionbridge.export.precision import half
+from visionbridge.export.precision import half, sampling
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest

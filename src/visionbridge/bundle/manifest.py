@@ -19,8 +19,19 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
+Kind = Literal["hub", "folder", "file", "memory"]
+
+
+class Origin(Record, frozen=True):
+    kind: Kind
+    name: str
+    revision: str | None = None
+
+
 class Source(Record, frozen=True):
-    kind: Literal["hub", "folder", "memory"]
+    """The model, or for a tower from separate parts, the LLM."""
+
+    kind: Kind
     name: str
     """A hub id, the last part of a folder's path, or a class name."""
     family: str
@@ -28,6 +39,9 @@ class Source(Record, frozen=True):
     tower_modules: tuple[str, ...] = ()
     """The source model's submodules that the bundle replaces."""
     processor_overrides: dict[str, object] = {}
+    parts: dict[str, Origin] = {}
+    """Any `encoder`, `projector` and `adapter`."""
+    settings: dict[str, object] = {}
 
 
 class Tensor(Record, frozen=True):

@@ -20,6 +20,8 @@ class FixedSize(_Rule, frozen=True, tag="fixed"):
     resize: int | Size  # not Positive: msgspec crashes on a union of a constrained number and a fixed tuple
     """The shorter edge's new length, or the exact size."""
     square_fill: tuple[int, int, int] | None = None
+    even_crop: bool = False
+    """A margin that is not whole is rounded to even, as torchvision does, rather than down."""
 
 
 class Tiles(_Rule, frozen=True, tag="tiles"):

@@ -110,6 +110,14 @@ def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any)
     return model.eval()
 
 
+def load_whole(checkpoint: Checkpoint, loader: Any, what: str) -> Any:
+    """In float32. Only a pooling head may be missing."""
+    with _quiet():
+        model, report = checkpoint.load(loader, what, dtype=torch.float32, output_loading_info=True)
+    _refuse(checkpoint, "lacks", [name for name in report["missing_keys"] if not name.startswith("pooler.")])
+    return model.eval()
+
+
 def context_of(config: Any) -> int | None:
     """The most tokens that an LLM takes, if its config says."""
     text = config.get_text_config()

@@ -13,9 +13,12 @@ from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig, PreTrainedConfig
 
 from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.manifest import Origin, Source
 from visionbridge.bundle.writing import write_file
 from visionbridge.environment import cache_dir
 from visionbridge.errors import NoSourceError, VisionBridgeError, summary
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -27,47 +30,55 @@ class Checkpoint:
     trust_remote_code: bool = False
 
     @classmethod
-    def find(cls, model: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
+    def find(
+        cls, model: PathLike, revision: str | None = None, trust_remote_code: bool = False, config: str = "config.json"
+    ) -> "Checkpoint":
         name = os.fspath(model)
         if Path(name).is_dir():
-            if not (Path(name) / "config.json").is_file():
-                raise VisionBridgeError(f"The folder {name} is not a transformers model: it has no config.json.")
+            if not (Path(name) / config).is_file():
+                kind = "a transformers model" if config == "config.json" else "a PEFT adapter"
+                hint = " Name it with --adapter, beside its base model." * (Path(name) / ADAPTER_CONFIG).is_file()
+                raise VisionBridgeError(f"The folder {name} is not {kind}: it has no {config}.{hint}")
             return cls(str(Path(name).resolve()), None, trust_remote_code)
         try:
-            config = hf_hub_download(name, "config.json", revision=revision)
+            path = hf_hub_download(name, config, revision=revision)
         except Exception as error:  # the hub, HTTP and the file system each have their own
             raise VisionBridgeError(
-                f"Unknown model {name!r}: it is not a folder, and the hub did not give its config.json "
-                f"({summary(error)})"
+                f"Unknown model {name!r}: it is not a folder, and the hub did not give its {config} ({summary(error)})"
             ) from error
-        return cls(name, Path(config).parent.name, trust_remote_code)
+        return cls(name, Path(path).parent.name, trust_remote_code)
 
     @classmethod
-    def of(cls, bundle: Bundle, instead: PathLike | None, option: str, trust_remote_code: bool = False) -> "Checkpoint":
-        """The checkpoint that a bundle came from, unless the user named one `instead`, with `option`."""
-        source = bundle.manifest.source
-        if instead is not None:
-            return cls.find(instead, None, trust_remote_code)
-        if source.kind == "hub":
-            return cls.find(source.name, source.revision, trust_remote_code)
-        with suppress(OSError):
-            folder = os.fsdecode(_note(bundle).read_bytes())
-            if Path(folder).is_dir():
-                return cls.find(folder, None, trust_remote_code)
-        raise NoSourceError(
-            f"The bundle came from the {'folder' if source.kind == 'folder' else 'loaded model'} {source.name!r}, "
-            f"which cannot be found from here. Name its folder or hub id with {option}."
-        )
+    def of(
+        cls, bundle: Bundle, instead: PathLike | None, option: str, trust_remote_code: bool = False, part: str = ""
+    ) -> "Checkpoint":
+        """The checkpoint that a bundle, or a part of it, came from, unless the user named one `instead`."""
+        origin, config = _origin(bundle, part), ADAPTER_CONFIG if part == "adapter" else "config.json"
+        if instead is None and origin.kind == "hub":
+            return cls.find(origin.name, origin.revision, trust_remote_code, config)
+        return cls.find(instead or locate_part(bundle, part, option), None, trust_remote_code, config)
+
+    @classmethod
+    def adapter_of(cls, bundle: Bundle, instead: PathLike | None) -> "Checkpoint | None":
+        if "adapter" not in bundle.manifest.source.parts:
+            return None if instead is None else cls.find(instead, config=ADAPTER_CONFIG)
+        return cls.of(bundle, instead, "--adapter", part="adapter")
 
     @property
     def is_folder(self) -> bool:
         return self.revision is None
 
-    def remember_for(self, bundle: Bundle) -> None:
-        """A bundle holds no path, so that it can be shared. This user's cache notes the folder instead."""
+    @property
+    def origin(self) -> Origin:
+        return (
+            Origin("folder", Path(self.location).name)
+            if self.is_folder
+            else Origin("hub", self.location, self.revision)
+        )
+
+    def remember_for(self, bundle: Bundle, part: str = "") -> None:
         if self.is_folder:
-            with suppress(VisionBridgeError):  # without the note, the folder is asked for
-                write_file(_note(bundle), os.fsencode(self.location))
+            remember(bundle, part, self.location)
 
     def file(self, name: str) -> Path | None:
         """A file of the checkpoint, downloaded if need be. None if it has no such file."""
@@ -88,7 +99,8 @@ class Checkpoint:
     def model_type(self) -> str:
         """Read without building the config, which may need the checkpoint's own code."""
         with self.reading("config.json"):
-            return str(PreTrainedConfig.get_config_dict(self.location, revision=self.revision)[0].get("model_type"))
+            config = PreTrainedConfig.get_config_dict(self.location, revision=self.revision)[0]
+        return str(config.get("model_type", "timm_wrapper" if "pretrained_cfg" in config else None))
 
     def config(self) -> Any:
         return self.load(AutoConfig, "config.json")
@@ -106,10 +118,30 @@ class Checkpoint:
             raise VisionBridgeError(f"Cannot load {what} of {self.location}: {cause}") from error
 
 
-def _note(bundle: Bundle) -> Path:
+def remember(bundle: Bundle, part: str, path: PathLike) -> None:
+    """A bundle holds no path, so that it can be shared. This user's cache notes the path instead."""
+    with suppress(VisionBridgeError):  # without the note, the path is asked for
+        write_file(_note(bundle, part), os.fsencode(path))
+
+
+def locate_part(bundle: Bundle, part: str, option: str) -> str:
+    with suppress(OSError):
+        path = os.fsdecode(_note(bundle, part).read_bytes())
+        if Path(path).exists():
+            return path
+    origin = _origin(bundle, part)
+    raise NoSourceError(
+        f"The bundle came from the {'loaded model' if origin.kind == 'memory' else origin.kind} {origin.name!r}, "
+        f"which cannot be found from here. Name it with {option}."
+    )
+
+
+def _origin(bundle: Bundle, part: str) -> Origin | Source:
+    return bundle.manifest.source.parts[part] if part else bundle.manifest.source
+
+
+def _note(bundle: Bundle, part: str) -> Path:
     manifest = bundle.manifest
-    parts = [
-        manifest.source.name,
-        *(manifest.files[n].sha256 for n in (manifest.probes, manifest.variants["fp32"].weights)),
-    ]
-    return cache_dir() / "sources" / hashlib.sha256("/".join(parts).encode()).hexdigest()[:32]
+    sums = [manifest.files[name].sha256 for name in (manifest.probes, manifest.variants["fp32"].weights)]
+    digest = hashlib.sha256("/".join([manifest.source.name, *sums]).encode()).hexdigest()[:32]
+    return cache_dir() / "sources" / (digest + part)

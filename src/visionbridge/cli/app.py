@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from visionbridge import __version__
-from visionbridge.cli import bench, build, chat, encode, export, inspect, verify
+from visionbridge.cli import align, bench, build, chat, encode, export, inspect, verify
 from visionbridge.errors import GateError, VisionBridgeError
 from visionbridge.progress import log
 
@@ -31,7 +31,16 @@ def _print_version(wanted: bool) -> None:
 
 app, export_app = _new_app(), _new_app()
 export_app.command(no_args_is_help=True)(export.export)
-for command in export.export, build.build, verify.verify, encode.encode, chat.chat, inspect.inspect, bench.bench:
+for command in (
+    export.export,
+    build.build,
+    verify.verify,
+    encode.encode,
+    chat.chat,
+    inspect.inspect,
+    bench.bench,
+    align.align,
+):
     app.command(no_args_is_help=True)(command)
 
 

@@ -3,7 +3,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, Llm, MaxTokens, Precision, Reduction, TrustRemoteCode
+from visionbridge.cli.options import (
+    Adapter,
+    Backend,
+    BundlePath,
+    Device,
+    Llm,
+    MaxTokens,
+    Precision,
+    Reduction,
+    TrustRemoteCode,
+)
 from visionbridge.environment import require
 from visionbridge.progress import showing, task
 
@@ -13,6 +23,7 @@ def chat(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="The images to ask about.")],
     prompt: Annotated[str, Option(metavar="TEXT", help="The question.")],
     llm: Llm = None,
+    adapter: Adapter = None,
     max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest answer.")] = 256,
     max_tokens: MaxTokens = None,
     reduction: Reduction = "resize",
@@ -37,5 +48,5 @@ def chat(
         with task("Loading the language model"):
             from visionbridge.integrations import transformers
 
-            model = transformers.load_llm(encoder, llm, trust_remote_code=trust_remote_code)
+            model = transformers.load_llm(encoder, llm, trust_remote_code=trust_remote_code, adapter=adapter)
     transformers.chat(model, encoder, prompt, features, max_new_tokens, stream=True)

@@ -1,27 +1,31 @@
-import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from visionbridge.cli import options
 from visionbridge.cli.inspect import print_bundle
-from visionbridge.cli.options import TrustRemoteCode
 from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import showing, task
 
 
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to write.")],
+    model: Annotated[str | None, Argument(metavar="[MODEL]", help="A hub id or a folder.")] = None,
     precision: Annotated[str, Option(metavar="LIST", help="Beside fp32: any of fp16, bf16, int8, fp8.")] = "fp16",
     calibration: Annotated[Path | None, Option(metavar="DIR", help="Typical images, for int8 and fp8.")] = None,
-    processor: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="Override a setting of the image processor. Repeatable.")
-    ] = None,
+    processor: options.Processor = None,
+    adapter: options.Adapter = None,
     revision: Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit on the hub.")] = None,
+    encoder: options.VisionEncoder = None,
+    projector: options.Projector = None,
+    llm: Annotated[str | None, Option(metavar="MODEL", help="The language model that --projector feeds.")] = None,
+    feature_layer: options.FeatureLayer = None,
+    class_token: options.ClassToken = False,
+    activation: Annotated[str | None, Option(metavar="NAME", help="An MLP projector's, if it is not gelu.")] = None,
     no_engine: Annotated[bool, Option("--no-engine", help="Build no TensorRT engine.")] = False,
     force: Annotated[bool, Option("--force", help="Replace the bundle at --out.")] = False,
-    trust_remote_code: TrustRemoteCode = False,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Export a model's vision encoder and projector, prove parity, and build its engines.
 
@@ -29,30 +33,28 @@ def export(
     Example:
       export-projector HuggingFaceTB/SmolVLM-256M-Instruct --out smolvlm
       export-projector ./my-model --out small --processor do_image_splitting=false
+      export-projector --encoder openai/clip-vit-large-patch14-336 --projector mm_projector.bin --llm ./llm --out mine
     """
-    overrides = dict(map(_setting, processor or []))
+    settings: dict[str, Any] = {"feature_layer": feature_layer, "class_token": class_token or None}
+    settings["activation"] = activation
+    if model is not None and any(value is not None for value in (encoder, projector, llm, *settings.values())):
+        raise VisionBridgeError("Name either a MODEL, or --encoder, --projector and --llm with their settings.")
+    if model is None and (projector is None or revision is not None):
+        raise VisionBridgeError("Name a MODEL, with any --revision; or a --projector, with its --encoder and --llm.")
+    common: dict[str, Any] = {
+        "precision": precision,
+        "calibration": calibration,
+        "processor_overrides": options.overrides_of(processor),
+        "adapter": adapter,
+        "trust_remote_code": trust_remote_code,
+        "engine": not no_engine,
+        "force": force,
+    }
     with showing():
         with task("Importing PyTorch"):
-            from visionbridge.export import export_model
-        bundle = export_model(
-            model,
-            out,
-            precision=precision,
-            calibration=calibration,
-            processor_overrides=overrides,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            engine=not no_engine,
-            force=force,
-        )
+            from visionbridge.export import export_model, export_parts
+        if projector is None:
+            bundle = export_model(model, out, revision=revision, **common)
+        else:
+            bundle = export_parts(encoder, projector, llm, out, **settings, **common)
     print_bundle(bundle)
-
-
-def _setting(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise VisionBridgeError(f"--processor takes KEY=VALUE, such as do_image_splitting=false, not {text!r}.")
-    try:
-        return key.strip(), json.loads(value.lower())
-    except ValueError as error:
-        raise VisionBridgeError(f"The value in --processor {text} must be true, false, a number or JSON.") from error

@@ -31,6 +31,8 @@ def print_bundle(bundle: "Bundle") -> None:
     source = manifest.source
     revision = f" at {source.revision[:10]}" if source.revision else ""
     rows = [("Bundle", str(bundle.folder)), ("Source", f"{source.name}{revision} ({source.family})")]
+    rows += [(role.capitalize(), part.name) for role, part in source.parts.items()]
+    rows += [("Setting", f"{key}={value}") for key, value in source.settings.items()]
     rows += [("Processor", f"{key}={value}") for key, value in source.processor_overrides.items()]
     for label, tensors in ("Input", manifest.inputs), ("Output", [manifest.output]):
         rows += [(label, f"{tensor.name}: {tensor.dtype} [{', '.join(map(str, tensor.shape))}]") for tensor in tensors]

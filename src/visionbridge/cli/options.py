@@ -1,9 +1,12 @@
 """Arguments and options that several commands share."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from visionbridge.errors import VisionBridgeError
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 Backend = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or tensorrt.")]
@@ -17,3 +20,26 @@ Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="The source model
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the checkpoint run its own code.")]
 MaxTokens = Annotated[int | None, Option(metavar="N", min=1, help="The most tokens that one image may have.")]
 Reduction = Annotated[str, Option(metavar="NAME", help="How --max-tokens is met: resize, average, max or select.")]
+VisionEncoder = Annotated[str | None, Option("--encoder", metavar="MODEL", help="A vision encoder's hub id or folder.")]
+Projector = Annotated[Path | None, Option(metavar="FILE", help="A projector's weights.")]
+Adapter = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A PEFT adapter to merge.")]
+FeatureLayer = Annotated[int | None, Option(metavar="N", help="The encoder's hidden state to take. Default: -2.")]
+ClassToken = Annotated[bool, Option("--class-token", help="Keep the encoder's class token.")]
+Processor = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Override a setting of the image processor. Repeatable.")
+]
+
+
+def overrides_of(settings: list[str] | None) -> dict[str, object]:
+    overrides = {}
+    for text in settings or []:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise VisionBridgeError(f"--processor takes KEY=VALUE, such as do_image_splitting=false, not {text!r}.")
+        try:
+            overrides[key.strip()] = json.loads(value.lower())
+        except ValueError as error:
+            raise VisionBridgeError(
+                f"The value in --processor {text} must be true, false, a number or JSON."
+            ) from error
+    return overrides

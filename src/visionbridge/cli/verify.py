@@ -3,7 +3,18 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, Json, Llm, Model, TrustRemoteCode
+from visionbridge.cli.options import (
+    Adapter,
+    Backend,
+    BundlePath,
+    Device,
+    Json,
+    Llm,
+    Model,
+    Projector,
+    TrustRemoteCode,
+    VisionEncoder,
+)
 from visionbridge.cli.tables import print_gates
 from visionbridge.progress import showing
 
@@ -24,6 +35,9 @@ def verify(
     probes_only: Annotated[bool, Option("--probes-only", help="Check only the rows stored in the bundle.")] = False,
     model: Model = None,
     llm: Llm = None,
+    encoder: VisionEncoder = None,
+    projector: Projector = None,
+    adapter: Adapter = None,
     device: Device = 0,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -37,6 +51,7 @@ def verify(
     from visionbridge.bundle.manifest import to_json
     from visionbridge.parity import verification
 
+    parts = {"encoder": encoder, "projector": projector, "adapter": adapter}
     with showing():
         found = verification.verify(
             bundle,
@@ -46,6 +61,7 @@ def verify(
             answers or bool(question),
             model=model,
             llm=llm,
+            parts={name: place for name, place in parts.items() if place is not None},
             questions=question or verification.QUESTIONS,
             all_tiles=all_tiles,
             probes_only=probes_only,

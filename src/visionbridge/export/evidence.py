@@ -15,7 +15,7 @@ from visionbridge.bundle.manifest import GateResult
 from visionbridge.bundle.rules import Native
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.items import centre_of, grid_batch, our_items, picture_of, tiles_of, together
-from visionbridge.export.precision.calibration import sample_items
+from visionbridge.export.precision.sampling import Calibration, sample_features, sample_items
 from visionbridge.export.subject import ImageSubject, ProjectorSubject, Subject
 from visionbridge.runtime.drawings import extreme_tiles, scene
 
@@ -47,7 +47,7 @@ class Evidence:
 
 def gather_evidence(subject: Subject, calibration: PathLike | None) -> Evidence:
     if isinstance(subject, ProjectorSubject):
-        return _from_features(subject)
+        return _from_features(subject, calibration)
     sample = None if calibration is None else sample_items(calibration, subject.geometry, subject.instruction())
     evidence = _from_images(subject)
     if sample is None:
@@ -84,16 +84,21 @@ def _from_images(subject: ImageSubject) -> Evidence:
 
 
 @torch.no_grad()
-def _from_features(subject: ProjectorSubject) -> Evidence:
+def _from_features(subject: ProjectorSubject, calibration: PathLike | None) -> Evidence:
     random = np.random.default_rng(0)
-    cases = []
-    for shape in _PROJECTOR_SHAPES:
-        batch = Batch(random.standard_normal((*shape, subject.width), np.float32))
+    sample = Calibration([], []) if calibration is None else sample_features(calibration, subject.width)
+    # With the channels' sizes that the 8-bit layers are fitted to, but none of the user's features.
+    typical = np.concatenate([item.items[0] for item in sample.fitting] or [np.outer([-1, 1], np.ones(subject.width))])
+
+    def case(batch: Batch) -> Case:
         with _running(batch):
-            cases.append((batch, subject.module(torch.tensor(batch.items)).numpy()))
+            return batch, subject.module(torch.tensor(batch.items)).numpy()
+
+    drawn = [random.normal(typical.mean(0), typical.std(0), (*shape, subject.width)) for shape in _PROJECTOR_SHAPES]
+    cases = [case(Batch(features.astype(np.float32))) for features in drawn]
     # Encoders' last layers have a few channels in the hundreds.
-    extremes = batch.items * np.where(random.random(subject.width) < 0.02, 100, 4).astype(np.float32)
-    return Evidence(cases, Batch(extremes), [], [])
+    extremes = cases[-1][0].items * np.where(random.random(subject.width) < 0.02, 100, 4).astype(np.float32)
+    return Evidence(cases, Batch(extremes), [], [], sample.fitting, list(map(case, sample.held_out)))
 
 
 @contextmanager

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.manifest import Source
+from visionbridge.bundle.manifest import Origin, Source
+from visionbridge.checkpoints.adapters import Adapter, family_name, is_tower_key
 from visionbridge.checkpoints.halves import copy_tower, load_tower
-from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
 from visionbridge.errors import NoSourceError, VisionBridgeError
+from visionbridge.export.assembly import parts
 from visionbridge.export.families import find_family
 from visionbridge.export.modules import modules_subject
 from visionbridge.export.pipeline import export
@@ -30,6 +31,7 @@ def export_model(
     calibration: PathLike | None = None,
     *,
     processor_overrides: Mapping[str, object] | None = None,
+    adapter: PathLike | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     engine: bool = True,
@@ -38,22 +40,32 @@ def export_model(
     """Export the tower of a hub id, a folder or a loaded model to the bundle `out`, and prove parity.
 
     FP32 is always exported, beside each `precision`. `processor` is a loaded processor to use instead of the
-    checkpoint's, and `processor_overrides` changes settings of its image processor. A loaded model is not changed.
+    checkpoint's, and `processor_overrides` changes settings of its image processor. `adapter` is a PEFT
+    adapter to merge. A loaded model is not changed.
     """
     if isinstance(model_or_id, str | os.PathLike):
         model_or_id = Checkpoint.find(model_or_id, revision, trust_remote_code)
-    subject = partial(load_subject, model_or_id, processor, processor_overrides or {})
+    tuned = None if adapter is None else Checkpoint.find(adapter, config=ADAPTER_CONFIG)
+    subject = partial(load_subject, model_or_id, processor, processor_overrides or {}, tuned)
     bundle = export(subject, out, precision, calibration, engine, force)
     if isinstance(model_or_id, Checkpoint):
         model_or_id.remember_for(bundle)
+    if tuned is not None:
+        tuned.remember_for(bundle, "adapter")
     return bundle
 
 
-def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) -> ImageSubject:
+def load_subject(
+    model: Any, processor: Any, overrides: Mapping[str, object], adapter: Checkpoint | None = None
+) -> ImageSubject:
     """`model` is a `Checkpoint` or a loaded model."""
     stored = isinstance(model, Checkpoint)
     if not stored and not hasattr(getattr(model, "config", None), "model_type"):
         raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
+    if hasattr(model, "peft_config"):
+        raise VisionBridgeError("This model has PEFT layers in it. Pass merge_and_unload()'s result, or use `adapter`.")
+    if stored and adapter is None and model.file(ADAPTER_CONFIG):
+        raise VisionBridgeError(f"{model.location} holds an adapter. Name it with --adapter, beside its base model.")
     model_type = model.model_type() if stored else model.config.model_type
     find_family(model_type)  # before the config is built, which for an unknown model may need its own code
     config = model.config() if stored else model.config
@@ -68,16 +80,13 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
             raise VisionBridgeError(f"This model's processor sets {fixed[0]} itself, so it cannot be overridden.")
         geometry = family.geometry(processor, config)
         tower = (load_tower if stored else copy_tower)(model, family.tower_modules)
+        if adapter is not None:
+            modules = family.tower_modules
+            Adapter.read(adapter).merge(tower.model, lambda k: family_name(k) if is_tower_key(k, modules) else None)
 
-    described = partial(
-        Source, family=model_type, tower_modules=family.tower_modules, processor_overrides=dict(overrides)
-    )
-    if not stored:
-        source = described("memory", type(model).__name__)
-    elif model.is_folder:
-        source = described("folder", Path(model.location).name)
-    else:
-        source = described("hub", model.location, revision=model.revision)
+    origin = model.origin if stored else Origin("memory", type(model).__name__)
+    added = {} if adapter is None else {"adapter": adapter.origin}
+    source = Source(origin.kind, origin.name, model_type, origin.revision, family.tower_modules, dict(overrides), added)
     template = processor.chat_template or processor.tokenizer.chat_template
     placeholder = family.placeholder(processor)
     language = Language(
@@ -102,20 +111,31 @@ def load_subject(model: Any, processor: Any, overrides: Mapping[str, object]) ->
 
 
 def load_source(
-    bundle: Bundle, model: Any = None, processor: Any = None, trust_remote_code: bool = False
+    bundle: Bundle,
+    model: Any = None,
+    processor: Any = None,
+    trust_remote_code: bool = False,
+    given: Mapping[str, PathLike] | None = None,
 ) -> ImageSubject:
     """The PyTorch tower that a bundle was exported from.
 
     `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
+    `given` names any `encoder`, `projector` or `adapter` that is not where it was.
     """
-    source = bundle.manifest.source
+    source, given = bundle.manifest.source, given or {}
+    if source.family == parts.FAMILY and model is None:
+        subject = parts.parts_subject(parts.parts_of(bundle, given, trust_remote_code))
+        assert isinstance(subject, ImageSubject)
+        return subject
     if isinstance(model, tuple):
         return modules_subject(model[0], model[1], processor)
     if not source.tower_modules:
         raise NoSourceError(f"The bundle came from the modules {source.name}, which only Python can be given.")
     if model is None or isinstance(model, str | os.PathLike):
         model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
-    return load_subject(model, processor, source.processor_overrides)
+    return load_subject(
+        model, processor, source.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
+    )
 
 
 def load_tower_module(bundle: PathLike, model: Any = None, processor: Any = None) -> nn.Module:

@@ -84,25 +84,32 @@ def modules_subject(
     images = getattr(processor, "image_processor", processor)
     body = Chain(encoder, projector)
     source = Source("memory", f"{type(encoder).__name__} + {type(projector).__name__}", "modules")
+    spatial = getattr(projector, "queries", None) is None
     calls = Calls(features=lambda model, inputs: model(inputs["pixel_values"]))
-    return ImageSubject(source, body, Reference(images, body, fixed_size(images), calls), language)
+    return ImageSubject(source, body, Reference(images, body, fixed_size(images), calls), language, spatial)
 
 
 def export_projector(
     projector: nn.Module,
     out: PathLike,
-    vision_dim: int,
+    vision_dim: int | None = None,
     precision: str | Sequence[str] = ("fp16",),
+    calibration: PathLike | None = None,
     *,
     tokenizer: Any = None,
     placeholder: str = "<image>",
     engine: bool = True,
     force: bool = False,
 ) -> Bundle:
-    """Export a projector alone, from `[batch, tokens, vision_dim]` to `[batch, tokens, llm_dim]`, both axes dynamic."""
+    """Export a projector alone, from `[batch, tokens, vision_dim]` to `[batch, tokens, llm_dim]`, both axes dynamic.
+
+    `vision_dim` is needed for a module that does not have it. `calibration` is a file or a folder of typical features.
+    """
+    if not isinstance(vision_dim := vision_dim or getattr(projector, "vision_dim", None), int):
+        raise VisionBridgeError("Pass `vision_dim`, the width of the features that the projector takes.")
     source = Source("memory", type(projector).__name__, "projector")
     subject = ProjectorSubject(source, Chain(projector), vision_dim, _language(tokenizer, placeholder))
-    return export(lambda: subject, out, precision, None, engine, force)
+    return export(lambda: subject, out, precision, calibration, engine, force)
 
 
 def _language(tokenizer: Any, placeholder: str) -> Language | None:

@@ -1,5 +1,6 @@
 """The steps of every export: run PyTorch, trace, derive and gate each variant, and then put the bundle in place."""
 
+import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from visionbridge.bundle.manifest import Manifest, Precision, Tap, Tensor, Varia
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
-from visionbridge.export.evidence import TRACED_SIZES, gather_evidence
+from visionbridge.export.evidence import TRACED_SIZES, Evidence, gather_evidence
 from visionbridge.export.graphs.files import save_variant
 from visionbridge.export.host_gates import host_gates
 from visionbridge.export.language import write_language, write_reader
@@ -39,10 +40,12 @@ def export(
     """`load` is called once `out` is known to be writable, since it may take minutes."""
     precisions = list(map(parse_precision, split_names(precision)))
     if calibration is None and (lossy := [name for name in precisions if name in FORMATS]):
-        raise VisionBridgeError(f"{lossy[0]} needs a tower for images, and --calibration, a folder of typical ones.")
+        raise VisionBridgeError(f"{lossy[0]} needs --calibration: typical images or, for a projector alone, features.")
     target = Path(out).resolve()  # now, since replacing a bundle may remove the working directory
     with staging(target, force) as folder:
-        seal(folder, _write(load(), folder, precisions, calibration))
+        manifest, evidence = _write_fp32(load(), folder, calibration)
+        gc.collect()  # PyTorch's copy of the weights, which is no longer needed
+        seal(folder, _add_variants(manifest, folder, precisions, evidence))
     for wanted in precisions if engine else []:
         try:
             build_engine(target, wanted)
@@ -53,7 +56,7 @@ def export(
     return Bundle.open(target)
 
 
-def _write(subject: Subject, folder: Path, precisions: list[Precision], calibration: PathLike | None) -> Manifest:
+def _write_fp32(subject: Subject, folder: Path, calibration: PathLike | None) -> tuple[Manifest, Evidence]:
     with task("Running PyTorch"):
         evidence = gather_evidence(subject, calibration)
     results = list(evidence.gates)
@@ -83,14 +86,18 @@ def _write(subject: Subject, folder: Path, precisions: list[Precision], calibrat
         folder / _PROBES
     )
 
-    variants = dict(manifest.variants)
     results += gate_variant(folder, fp32, "fp32", evidence)
     if isinstance(subject, ImageSubject):
         taps = faithful_taps(taps, subject.reference, folder / fp32.graph, evidence.cases[0][0][:1])
-    for precision, variant in derive_variants(folder / fp32.graph, precisions, evidence, taps):
+    return msgspec.structs.replace(manifest, taps=tuple(taps), parity=tuple(results)), evidence
+
+
+def _add_variants(manifest: Manifest, folder: Path, precisions: list[Precision], evidence: Evidence) -> Manifest:
+    variants, results = dict(manifest.variants), list(manifest.parity)
+    for precision, variant in derive_variants(folder / variants["fp32"].graph, precisions, evidence, manifest.taps):
         variants[precision] = variant
         results += gate_variant(folder, variant, precision, evidence)
-    return msgspec.structs.replace(manifest, variants=variants, taps=tuple(taps), parity=tuple(results))
+    return msgspec.structs.replace(manifest, variants=variants, parity=tuple(results))
 
 
 def _trace(subject: Subject, folder: Path) -> tuple[Variant, Tensor, list[Tap]]:

@@ -1,6 +1,7 @@
 """Reads a transformers image processor's settings. One that we do not implement is refused, never approximated."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,9 @@ class Normalization:
 
     @classmethod
     def of(cls, images: Any) -> "Normalization":
+        if hasattr(images, "data_config"):  # timm's
+            mean, std = (np.array(images.data_config[name]) for name in ("mean", "std"))
+            return cls((1 / 255 / std).astype(np.float32), (-mean / std).astype(np.float32))
         factor = images.rescale_factor if images.do_rescale else 1.0
         mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
         mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
@@ -135,3 +139,15 @@ def fixed_size(images: Any) -> FixedSize:
     elif isinstance(resize, int) and fill is None:
         raise unsupported("do_center_crop", False)
     return FixedSize(tile, filter_of(images), resize, fill)
+
+
+def timm_rule(images: Any) -> FixedSize:
+    """The rule of timm's transforms for evaluation."""
+    settings = images.data_config
+    (_, height, width), mode = settings["input_size"], settings.get("crop_mode") or "center"
+    if mode not in ("center", "squash") or (mode == "center" and height != width):
+        raise unsupported("crop_mode", mode)
+    if settings["interpolation"] not in _FILTERS.values():
+        raise unsupported("interpolation", settings["interpolation"])
+    size = math.floor(width / settings["crop_pct"]), math.floor(height / settings["crop_pct"])
+    return FixedSize((width, height), settings["interpolation"], size[0] if mode == "center" else size, even_crop=True)

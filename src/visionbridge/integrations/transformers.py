@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast, TextStreamer
 
 from visionbridge.bundle.folder import PathLike
+from visionbridge.bundle.text import Text
 from visionbridge.checkpoints import halves
+from visionbridge.checkpoints.adapters import Adapter, is_tower_key
 from visionbridge.checkpoints.halves import context_of
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError
@@ -20,6 +22,7 @@ from visionbridge.runtime import Encoder, ImageFeatures, Prompt
 from visionbridge.runtime.features import Features
 
 __all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs"]
+_TOKENIZERS: WeakKeyDictionary[Encoder, Any] = WeakKeyDictionary()
 
 
 def load_llm(
@@ -28,10 +31,12 @@ def load_llm(
     dtype: Any = None,
     device: str | None = None,
     trust_remote_code: bool = False,
+    adapter: PathLike | None = None,
 ) -> Any:
     """The bundle's source model without its tower, or `llm`, which may also be a plain language model.
 
-    By default it runs in float32 beside the cpu backend, and in its own dtype on the GPU of any other.
+    By default it runs in float32 beside the cpu backend, and in its own dtype on the GPU of any other. An
+    adapter that was merged into the tower is merged into the source's language model too; `adapter` says where it is.
     """
     checkpoint = Checkpoint.of(encoder.bundle, llm, "--llm", trust_remote_code)
     width = checkpoint.config().get_text_config().hidden_size
@@ -42,7 +47,11 @@ def load_llm(
     gpu = encoder.tower.gpu
     device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")
     dtype = dtype or (torch.float32 if device == "cpu" else "auto")
-    return _language_model(halves.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype)).to(device)
+    modules = encoder.manifest.source.tower_modules
+    model = halves.load_llm(checkpoint, modules, dtype)
+    if tuned := Checkpoint.adapter_of(encoder.bundle, adapter):
+        Adapter.read(tuned).merge(model, lambda key: None if is_tower_key(key, modules) else key)
+    return _language_model(model).to(device)
 
 
 def _language_model(model: Any) -> Any:
@@ -53,18 +62,14 @@ def _language_model(model: Any) -> Any:
 
 def load_tokenizer(encoder: Encoder) -> Any:
     """The bundle's tokenizer and chat template."""
-    text = encoder.text
-    template = text.chat_template and encoder.bundle.checked(text.chat_template).read_text("utf-8")
-    return _tokenizer(
-        encoder.bundle.checked(text.tokenizer).read_text("utf-8"), template, tuple(text.special_tokens.items())
-    )
-
-
-@lru_cache(maxsize=2)
-def _tokenizer(saved: str, template: str | None, special_tokens: tuple[tuple[str, str], ...]) -> Any:
-    return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(saved), chat_template=template, **dict(special_tokens)
-    )
+    if encoder not in _TOKENIZERS:
+        text, file = encoder.text, encoder.bundle.checked
+        _TOKENIZERS[encoder] = PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer.from_file(str(file(text.tokenizer))),
+            chat_template=text.chat_template and file(text.chat_template).read_text("utf-8"),
+            **text.special_tokens,
+        )
+    return _TOKENIZERS[encoder]
 
 
 def model_inputs(model: Any, encoder: Encoder, prompt: Prompt, features: Features) -> dict[str, Any]:
@@ -133,20 +138,24 @@ def new_ids(model: Any, prompt: Prompt, sequences: Any) -> Any:
 
 def chat_prompt(encoder: Encoder, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
-    tokenizer, marker, layout = load_tokenizer(encoder), encoder.text.image_marker, encoder.text.layout
-    for token in marker, encoder.text.placeholder:
+    multimodal = bool(encoder.manifest.source.tower_modules)
+    text, special = chat_text(load_tokenizer(encoder), encoder.text, multimodal, question, len(features))
+    return encoder.prompt(text, features, add_special_tokens=special)
+
+
+def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images: int) -> tuple[str, bool]:
+    """The turn's text, and whether the tokenizer's special tokens are still to be added."""
+    for token in how.image_marker, how.placeholder:
         if token in question:
             raise VisionBridgeError(f"Leave {token} out of the question: the images are put before it.")
-    separator = "" if layout.after_images or layout.fence else "\n"
-    text = question if layout.place == "front" else (marker + separator) * len(features) + question
+    separator = "" if how.layout.after_images or how.layout.fence else "\n"
+    text = question if how.layout.place == "front" else (how.image_marker + separator) * images + question
     if tokenizer.chat_template is not None:
-        parts = [*[{"type": "image"}] * len(features), {"type": "text", "text": question}]
+        parts = [*[{"type": "image"}] * images, {"type": "text", "text": question}]
         # A plain language model's template knows only strings.
-        content = parts if encoder.manifest.source.tower_modules and layout.place != "front" else text
-        turn = [{"role": "user", "content": content}]
+        turn = [{"role": "user", "content": parts if multimodal and how.layout.place != "front" else text}]
         text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    add_special_tokens = tokenizer.bos_token is None or not text.startswith(tokenizer.bos_token)
-    return encoder.prompt(text, features, add_special_tokens=add_special_tokens)
+    return text, tokenizer.bos_token is None or not text.startswith(tokenizer.bos_token)
 
 
 def chat(

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Precision
 from visionbridge.bundle.text import Layout
@@ -55,11 +54,11 @@ class Examiner:
     """Agreement flatters, since much of any answer follows from the words before it. So two controls are scored
     beside it: the previous image's rows, and this image's rows in a random order."""
 
-    def __init__(self, encoder: Encoder, unrelated: np.ndarray, llm: PathLike | None, trust_remote_code: bool) -> None:
+    def __init__(self, encoder: Encoder, llm: Any, unrelated: np.ndarray) -> None:
         self._encoder, self._previous = encoder, unrelated
         self._unrelated = unrelated
         self._tokenizer = integration.load_tokenizer(encoder)
-        self._llm = integration.load_llm(encoder, llm, torch.float32, trust_remote_code=trust_remote_code)
+        self._llm = llm
         self._wrong_image, self._shuffled = Tally(), Tally()
 
     def set_exam(self, reference: ImageFeatures, questions: Sequence[str]) -> list[Question]:

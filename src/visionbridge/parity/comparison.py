@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
+import torch
 from PIL import Image
 
 from visionbridge.bundle.batches import Batch
@@ -16,6 +17,7 @@ from visionbridge.export.host_gates import host_gates
 from visionbridge.export.items import picture_of, tiles_of
 from visionbridge.export.subject import ImageSubject
 from visionbridge.export.taps import compare_taps
+from visionbridge.integrations.transformers import load_llm
 from visionbridge.parity.answers import Examiner, Tally
 from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult
 from visionbridge.progress import task, track
@@ -63,12 +65,16 @@ class Comparison:
             _Contender(Encoder(bundle, tower, 0), result) for tower, result in zip(towers, report.variants, strict=True)
         ]
 
-    def ask(self, questions: Sequence[str], llm: PathLike | None, trust_remote_code: bool) -> None:
+    def ask(
+        self, questions: Sequence[str], llm: PathLike | None, trust_remote_code: bool, adapter: PathLike | None = None
+    ) -> None:
         """Compare the LLM's answers to these questions too."""
         reference = self._subject.reference
         unrelated = reference.rows(reference.items(scene(320, 240, 20), self._subject.instruction())[-1])[0]
         with task("Loading the language model"):
-            self._examiner = Examiner(self._contenders[0].encoder, unrelated, llm, trust_remote_code)
+            encoder = self._contenders[0].encoder
+            model = load_llm(encoder, llm, torch.float32, trust_remote_code=trust_remote_code, adapter=adapter)
+        self._examiner = Examiner(encoder, model, unrelated)
         self._questions = questions
 
     def run(self, images: Sequence[tuple[str, ImageInput]]) -> None:

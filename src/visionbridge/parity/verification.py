@@ -1,7 +1,7 @@
 """`verify`: decides what can be checked here, and checks it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ def verify(
     model: Any = None,
     processor: Any = None,
     llm: PathLike | None = None,
+    parts: Mapping[str, PathLike] | None = None,
     questions: Sequence[str] = QUESTIONS,
     all_tiles: bool = False,
     probes_only: bool = False,
@@ -49,10 +50,10 @@ def verify(
     A failed gate is not an error: see `Report.passed` and `Report.check`. `precision` may name several, or be `all`.
     `model` is the source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
     With no images, drawn ones are used; if PyTorch or the source is missing too, only the probes are checked.
-    `page` is an HTML file to write.
+    `parts` says where an `encoder`, `projector` or `adapter` now is. `page` is an HTML file to write.
     """
     opened = Bundle.open(bundle)
-    asked = images is not None or answers or model is not None
+    asked = images is not None or answers or model is not None or bool(parts)
     if asked and (probes_only or opened.manifest.geometry is None):
         raise VisionBridgeError("Only the probes are checked here, so images, answers and a model cannot be used.")
     if page is not None and Path(page).exists() and Path(page).suffix.lower() not in (".html", ".htm"):
@@ -68,7 +69,7 @@ def verify(
     with nullcontext() if page is None else replacing(page) as partial:
         subject = None
         if not probes_only and opened.manifest.geometry is not None:
-            subject = _source(opened, model, processor, trust_remote_code, asked, report.notes)
+            subject = _source(opened, model, processor, trust_remote_code, parts, asked, report.notes)
         if subject is not None:
             from visionbridge.parity.comparison import Comparison
 
@@ -76,9 +77,8 @@ def verify(
                 opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None
             )
             if answers:
-                comparison.ask(
-                    questions, llm or (model if isinstance(model, str | os.PathLike) else None), trust_remote_code
-                )
+                llm = llm or (model if isinstance(model, str | os.PathLike) else None)
+                comparison.ask(questions, llm, trust_remote_code, (parts or {}).get("adapter"))
             comparison.run(inputs)
         for tower, variant in zip(towers, variants, strict=True):
             with task(f"Running the {tower.precision} probes"):
@@ -126,7 +126,15 @@ def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Bac
     return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
 
 
-def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, required: bool, notes: list[str]) -> Any:
+def _source(
+    bundle: Bundle,
+    model: Any,
+    processor: Any,
+    trust: bool,
+    parts: Mapping[str, PathLike] | None,
+    required: bool,
+    notes: list[str],
+) -> Any:
     if missing("export") and not required:
         notes.append(f"Only the probes were checked, since PyTorch is not installed: {install_line('export')}")
         return None
@@ -134,7 +142,7 @@ def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, required: b
     from visionbridge.export.models import load_source
 
     try:
-        return load_source(bundle, model, processor, trust)
+        return load_source(bundle, model, processor, trust, parts)
     except NoSourceError as error:
         if required:
             raise

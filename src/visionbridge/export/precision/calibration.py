@@ -1,73 +1,19 @@
-"""A bounded sample of a folder's tiles, and what each linear layer sees on them."""
+"""What each linear layer sees in calibration."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.rules import Geometry, Native
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.graphs.files import open_derived
-from visionbridge.export.items import centre_of, our_items, picture_of
 from visionbridge.export.precision.linears import find_groups
 from visionbridge.progress import track
-from visionbridge.runtime.images import find_images, load_image
 
-_FEWEST_IMAGES = 8
-_MOST_IMAGES, _MOST_OPENED = 32, 256
-_TILES_PER_IMAGE = 2
-_PICTURE_EDGE = 448  # for a tower that takes any size
-_SET_ASIDE = 4  # one image in this many
-_BLANK_LEVELS = 2.0
 _WIDEST_MOMENTS = 5120
 _TYPICAL_TOKENS = 1024
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """Single items, from different images."""
-
-    fitting: list[Batch]
-    held_out: list[Batch]
-
-
-def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, ...] | None = None) -> Calibration:
-    if not Path(folder).is_dir():
-        raise VisionBridgeError(f"The calibration folder {folder} does not exist.")
-    random, paths = np.random.default_rng(0), find_images([folder])
-    images: dict[bytes, list[Batch]] = {}
-    for index in random.permutation(len(paths))[:_MOST_OPENED]:
-        image = load_image(paths[index])
-        try:
-            items = our_items(geometry, image, instruction)
-        except VisionBridgeError as error:
-            raise VisionBridgeError(f"Cannot calibrate on {paths[index]}. {error}") from error
-        if isinstance(geometry, Native):
-            small = image.resize(
-                [max(edge * _PICTURE_EDGE // max(image.size), _PICTURE_EDGE // 8) for edge in image.size]
-            )
-            edge = _PICTURE_EDGE // geometry.tile[0]
-            items = [centre_of(item, geometry, edge, edge) for item in (items[0], our_items(geometry, small)[-1])]
-        # The whole image, which is the last item, and then parts of it.
-        ordered = [items[i] for i in (-1, *random.permutation(len(items) - 1))]
-        if varied := [item for item in ordered if picture_of(item)[::2, ::2].std((0, 1)).max() > _BLANK_LEVELS]:
-            # Copies, or each would keep all of its image's tiles in memory.
-            images[hashlib.sha256(items[-1].items.tobytes()).digest()] = [x[[0]] for x in varied[:_TILES_PER_IMAGE]]
-        if len(images) == _MOST_IMAGES:
-            break
-    if len(images) < _FEWEST_IMAGES:
-        raise VisionBridgeError(
-            f"Calibration needs at least {_FEWEST_IMAGES} different images that are not blank, and {folder} has "
-            f"{len(images)} such among {min(len(paths), _MOST_OPENED)}."
-        )
-    chosen = list(images.values())
-    fitting = [item for index, items in enumerate(chosen) if index % _SET_ASIDE for item in items]
-    return Calibration(fitting, [item for items in chosen[::_SET_ASIDE] for item in items])
 
 
 class Activations:

@@ -30,15 +30,19 @@ def survey(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     }
     last_axis = editor.constant(np.array([-1]))
 
-    def largest(value: ir.Value) -> ir.Value:
-        return editor.add("ReduceMax", [value], keepdims=0)
+    def largest(op_type: str, value: ir.Value, *others: ir.Value) -> ir.Value:
+        sizes = editor.add(op_type, [value, *others])
+        peak = editor.add("ReduceMax", [sizes], keepdims=0)
+        if producer := value.producer():  # at once, so that the value need not be kept
+            model.graph.insert_after(producer, [node for node in (sizes.producer(), peak.producer()) if node])
+        return peak
 
     nodes = list(model.graph)
     values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
-    watched = {str(value.name): largest(editor.add("Abs", [value])) for value in values if value.dtype == FLOAT}
+    watched = {str(value.name): largest("Abs", value) for value in values if value.dtype == FLOAT}
     for node in nodes:
         if node.op_type == "Attention":
-            lengths = [largest(editor.add("ReduceL2", [side, last_axis])) for side in node.inputs[:2]]
+            lengths = [largest("ReduceL2", side, last_axis) for side in node.inputs[:2] if side is not None]
             scale = editor.constant(np.float32(node.attributes.get_float("scale", 1.0)))
             watched[logits_name(node)] = editor.add("Mul", [editor.add("Mul", lengths), scale])
     model.graph.outputs[:] = list(watched.values())

@@ -35,6 +35,9 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
     # Left alone, it counts the machine's cores rather than this process's, and spins while images are decoded.
     options.intra_op_num_threads = cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # With these it keeps a plan for every shape that it sees, and buffers long past their use: three times the memory.
+    options.enable_mem_pattern = options.enable_mem_reuse = False
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own, which frees values soonest
     # On x86 without VNNI the usual INT8 kernel saturates. This picks an exact one there, and changes nothing elsewhere.
     options.add_session_config_entry("session.x64quantprecision", "1")
     # Our graphs say which products are integer. Left to guess, it fuses FP8 Q/DQ into an operator that has no FP8.

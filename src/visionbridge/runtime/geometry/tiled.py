@@ -40,7 +40,8 @@ def fixed_size(rule: FixedSize, width: int, height: int) -> Plan:
         size = (rule.resize, longer) if width <= height else (longer, rule.resize)
     else:
         size = rule.resize
-    x, y = (Span(full, max(full - tile, 0) // 2, min(full, tile)) for full, tile in zip(size, rule.tile, strict=True))
+    whole = round if rule.even_crop else math.floor
+    x, y = (Span(n, whole(max(n - tile, 0) / 2), min(n, tile)) for n, tile in zip(size, rule.tile, strict=True))
     steps.append(Resize(x, y, rule.filter))
     if (x.kept, y.kept) != rule.tile:
         steps.append(_centred((x.kept, y.kept), rule.tile, (0, 0, 0)))

@@ -1,0 +1,1 @@
+"""A tower from separate parts: a vision encoder, a projector's file and an LLM."""

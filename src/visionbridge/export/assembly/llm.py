@@ -1,0 +1,20 @@
+"""What a bundle needs of a plain language model. Only its tokenizer, its config and a few rows are read."""
+
+from transformers import AutoTokenizer
+
+from visionbridge.bundle.text import Layout
+from visionbridge.checkpoints.halves import sample_embedding
+from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.export.language import token_id
+from visionbridge.export.subject import Language
+
+PLACEHOLDER = "<image>"
+
+
+def load_language(llm: Checkpoint) -> Language:
+    """With no placeholder in the vocabulary, rows go before the text."""
+    tokenizer = llm.load(AutoTokenizer, "the tokenizer")
+    layout = Layout(place="front" if token_id(tokenizer, PLACEHOLDER) is None else "marker")
+    template = tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    return Language(tokenizer, PLACEHOLDER, layout, template, None, *sample_embedding(llm))

@@ -1,0 +1,147 @@
+"""Export of an encoder, a projector's file and an LLM that no transformers class joins."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.manifest import Origin, Source
+from visionbridge.checkpoints.adapters import Adapter, is_tower_key
+from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint, locate_part, remember
+from visionbridge.errors import VisionBridgeError
+from visionbridge.export.assembly.encoder import VisionEncoder, load_encoder
+from visionbridge.export.assembly.llm import load_language
+from visionbridge.export.pipeline import export
+from visionbridge.export.projectors.files import load_projector, own_name, projector_notes
+from visionbridge.export.projectors.kinds import Projector
+from visionbridge.export.reference import Calls, Reference
+from visionbridge.export.subject import ImageSubject, Language, ProjectorSubject, Subject
+from visionbridge.progress import log, task
+
+FAMILY = "parts"
+
+
+@dataclass(frozen=True)
+class Parts:
+    encoder: Checkpoint | None
+    projector: Path
+    llm: Checkpoint | None
+    adapter: Checkpoint | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """`feature_layer`, `class_token` and `activation`, where they were chosen."""
+    overrides: Mapping[str, object] = field(default_factory=dict)
+
+
+def export_parts(
+    encoder: PathLike | None,
+    projector: PathLike,
+    llm: PathLike | None,
+    out: PathLike,
+    precision: str | Sequence[str] = ("fp16",),
+    calibration: PathLike | None = None,
+    *,
+    feature_layer: int | None = None,
+    class_token: bool | None = None,
+    activation: str | None = None,
+    adapter: PathLike | None = None,
+    processor_overrides: Mapping[str, object] | None = None,
+    trust_remote_code: bool = False,
+    engine: bool = True,
+    force: bool = False,
+) -> Bundle:
+    """Export a projector's file, after `encoder` or alone. `encoder`, `llm` and `adapter` are hub ids or folders.
+
+    The features are those of `feature_layer`, -2 by default, without the class token. A file from `align` says both.
+    """
+    chosen = {"feature_layer": feature_layer, "class_token": class_token, "activation": activation}
+    settings = {name: value for name, value in chosen.items() if value is not None}
+    overrides = dict(processor_overrides or {})
+    if encoder is None and (unused := sorted({*settings, *overrides} - {"activation"})):
+        raise VisionBridgeError(f"{unused[0]} is a setting of the encoder, and no --encoder was given.")
+    notes = projector_notes(projector) if encoder is not None else {}
+    for own, trained in (settings, notes.get("settings", {})), (overrides, notes.get("overrides", {})):
+        for name, value in trained.items():
+            if own.setdefault(name, value) != value:
+                raise VisionBridgeError(f"{projector} was trained with {name}={value}, not {own[name]}.")
+    found = [None if name is None else Checkpoint.find(name, None, trust_remote_code) for name in (encoder, llm)]
+    tuned = None if adapter is None else Checkpoint.find(adapter, config=ADAPTER_CONFIG)
+    parts = Parts(found[0], Path(projector).resolve(), found[1], tuned, settings, overrides)
+    for role, checkpoint in zip(("encoder", "llm"), found, strict=True):
+        if checkpoint is not None and notes.get(role, checkpoint.origin.name) != checkpoint.origin.name:
+            log.warning("The projector was trained with the %s %s, not %s.", role, notes[role], checkpoint.origin.name)
+    bundle = export(lambda: parts_subject(parts), out, precision, calibration, engine, force)
+    remember(bundle, "projector", parts.projector)
+    for role, checkpoint in ("", parts.llm), ("encoder", parts.encoder), ("adapter", tuned):
+        if checkpoint is not None:
+            checkpoint.remember_for(bundle, role)
+    return bundle
+
+
+def parts_of(bundle: Bundle, given: Mapping[str, PathLike], trust_remote_code: bool) -> Parts:
+    """What a bundle's tower was made from. The LLM is not needed for that."""
+    source = bundle.manifest.source
+    encoder = Checkpoint.of(bundle, given.get("encoder"), "--encoder", trust_remote_code, "encoder")
+    projector = Path(given.get("projector") or locate_part(bundle, "projector", "--projector"))
+    adapter = Checkpoint.adapter_of(bundle, given.get("adapter"))
+    return Parts(encoder, projector, None, adapter, source.settings, source.processor_overrides)
+
+
+class _Tower(nn.Module):
+    def __init__(self, encoder: nn.Module, projector: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.projector = encoder, projector
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.projector(self.encoder(pixels))
+
+
+def parts_subject(parts: Parts) -> Subject:
+    with task("Loading the parts"):
+        projector = load_projector(parts.projector, parts.settings.get("activation"))
+        language = None if parts.llm is None else load_language(parts.llm)
+        encoder = own = None
+        if parts.encoder is not None:
+            layer, class_token = parts.settings.get("feature_layer"), parts.settings.get("class_token", False)
+            encoder, own = load_encoder(parts.encoder, layer, class_token, parts.overrides)
+        check_widths(encoder, projector, language)
+        if parts.adapter is not None:
+            _merge(Adapter.read(parts.adapter), own, projector)
+
+    origins = {name: part.origin for name, part in (("encoder", parts.encoder), ("adapter", parts.adapter)) if part}
+    origins["projector"] = Origin("file", parts.projector.name)
+    main = parts.llm.origin if parts.llm else Origin("memory", parts.projector.name)
+    source = Source(
+        main.kind, main.name, FAMILY, main.revision, (), dict(parts.overrides), origins, dict(parts.settings)
+    )
+    if encoder is None:
+        return ProjectorSubject(source, projector, projector.vision_dim, language)
+    tower = _Tower(encoder.module, projector).eval()
+    calls = Calls(features=lambda model, inputs: projector(encoder.features(inputs["pixel_values"])))
+    reference = Reference(encoder.processor, tower, encoder.geometry, calls)
+    return ImageSubject(source, tower, reference, language, encoder.spatial and projector.queries is None)
+
+
+def check_widths(encoder: VisionEncoder | None, projector: Projector, language: Language | None) -> None:
+    given = None if encoder is None else encoder.width
+    taken = None if language is None or language.embedding is None else language.embedding.rows.shape[1]
+    if given not in (None, projector.vision_dim) or taken not in (None, projector.llm_dim):
+        facts = [f"the encoder gives {given}"] * (given is not None)
+        facts += [f"the projector takes {projector.vision_dim} and gives {projector.llm_dim}"]
+        facts += [f"the LLM takes {taken}"] * (taken is not None)
+        raise VisionBridgeError(f"The widths do not match: {', '.join(facts)}.")
+
+
+def _merge(adapter: Adapter, encoder: nn.Module | None, projector: Projector) -> None:
+    def in_projector(key: str) -> str | None:
+        return own_name(key) if re.search(r"(projector|llama_proj)\.", key) else None
+
+    def in_encoder(key: str) -> str | None:
+        return re.sub(r"(vision_tower\.)+", "", key) if is_tower_key(key) and not in_projector(key) else None
+
+    adapter.merge(projector, in_projector)
+    if encoder is not None:
+        adapter.merge(encoder, in_encoder)
