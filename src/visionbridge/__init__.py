@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from visionbridge.errors import GateError, VisionBridgeError
 
 if TYPE_CHECKING:
-    from visionbridge.runtime import Encoder, ImageFeatures, Prompt
+    from visionbridge.runtime import Bridge, Encoder, ImageFeatures, Prompt
 
 __version__ = "0.1.0"
-__all__ = ["Encoder", "GateError", "ImageFeatures", "Prompt", "VisionBridgeError"]
+__all__ = ["Bridge", "Encoder", "GateError", "ImageFeatures", "Prompt", "VisionBridgeError"]
 
 # ONNX Runtime reads this as it is imported, which torch's exporter may do before we do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -10,6 +10,8 @@ _MODULES = {
     "cpu": ["onnxruntime"],
     "gpu": ["onnxruntime"],
     "export": ["torch", "torchvision", "transformers", "onnx", "onnx_ir", "onnxscript"],
+    "heic": ["pillow_heif"],
+    "client": ["httpx"],
     "timm": ["timm"],
     "align": ["accelerate", "charset_normalizer"],
     "serve": ["fastapi", "uvicorn", "python_multipart", "prometheus_client"],

@@ -13,6 +13,10 @@ class UnavailableError(VisionBridgeError):
     """This machine lacks something: a package, a GPU, or an engine that suits it."""
 
 
+class BackendError(VisionBridgeError):
+    """ONNX Runtime, TensorRT or CUDA failed on input that was sound."""
+
+
 class NoSourceError(VisionBridgeError):
     """The model that a bundle came from cannot be found without being named."""
 

@@ -7,7 +7,8 @@ from support import encoded, pictures, with_orientation
 
 from visionbridge import VisionBridgeError
 from visionbridge.runtime import load_image
-from visionbridge.runtime.images import ImageSource, find_images, plain_jpeg
+from visionbridge.runtime.folders import find_images
+from visionbridge.runtime.images import ImageSource, plain_jpeg
 
 (PHOTO,) = pictures((60, 40))
 

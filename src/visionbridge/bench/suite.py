@@ -19,8 +19,8 @@ from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.progress import task
 from visionbridge.runtime import Encoder, load_image
 from visionbridge.runtime.drawings import USUAL_QUESTION
+from visionbridge.runtime.folders import find_images
 from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.images import find_images
 from visionbridge.runtime.tiling import make_tiles
 
 PEERS = {

@@ -64,6 +64,8 @@ class Area(Native, frozen=True, tag="area"):
     ratio_limit: Positive
     window: Positive | None = None
     """The edge of an attention window, in cells."""
+    merge: Positive = 2
+    """The edge of a cell, in patches."""
 
 
 class Box(Native, frozen=True, tag="box"):

@@ -22,7 +22,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
-def _naming_failure(path: Path) -> Iterator[None]:
+def naming_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -41,7 +41,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise VisionBridgeError(f"Cannot write {path}: it exists and is not a regular file.")
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    with _naming_failure(target):
+    with naming_failure(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.touch()  # so that a place that cannot be written is known before the work is done
@@ -73,7 +73,7 @@ def add_engine(folder: Path, engine: Engine, plan: bytes | memoryview) -> None:
     def same_kind(other: Engine) -> bool:
         return (other.precision, other.library, other.target) == (engine.precision, engine.library, engine.target)
 
-    with _naming_failure(folder), FileLock(folder / ".lock"):
+    with naming_failure(folder), FileLock(folder / ".lock"):
         manifest = Bundle.open(folder).manifest
         write_file(folder / engine.file, plan)
         superseded = {other.file for other in manifest.engines if same_kind(other)} - {engine.file}
@@ -90,21 +90,21 @@ def add_engine(folder: Path, engine: Engine, plan: bytes | memoryview) -> None:
 def staging(out: PathLike, force: bool) -> Iterator[Path]:
     """Yield an empty folder beside `out`, and rename it into place if the block succeeds."""
     target = Path(out).resolve()
-    with _naming_failure(target):
+    with naming_failure(target):
         _replaceable_files(target, force)
         target.parent.mkdir(parents=True, exist_ok=True)
         prefix = f".{target.name}.partial-"
         _remove_abandoned(target.parent, prefix)
         work = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     try:
-        with _naming_failure(target), FileLock(work / "lock"):
+        with naming_failure(target), FileLock(work / "lock"):
             folder = work / "bundle"
             folder.mkdir()
             yield folder
             # Again, since another export may have finished meanwhile.
             if old := _replaceable_files(target, force):
                 _keep_foreign_files(target, folder, old)
-                _swap(folder, target)
+                swap(folder, target)
             else:
                 with suppress(FileNotFoundError):
                     target.rmdir()
@@ -147,7 +147,7 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
             shutil.rmtree(staged.parent)
 
 
-def _swap(new: Path, old: Path) -> None:
+def swap(new: Path, old: Path) -> None:
     exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if exchange and exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
         return

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from visionbridge import __version__
-from visionbridge.cli import align, bench, build, chat, encode, export, inspect, verify
+from visionbridge.cli import align, bench, build, chat, encode, export, inspect, serve, triton, verify
 from visionbridge.errors import GateError, VisionBridgeError
 from visionbridge.progress import log
 
@@ -32,14 +32,8 @@ def _print_version(wanted: bool) -> None:
 app, export_app = _new_app(), _new_app()
 export_app.command(no_args_is_help=True)(export.export)
 for command in (
-    export.export,
-    build.build,
-    verify.verify,
-    encode.encode,
-    chat.chat,
-    inspect.inspect,
-    bench.bench,
-    align.align,
+    *(export.export, build.build, verify.verify, encode.encode, chat.chat, inspect.inspect),
+    *(bench.bench, align.align, serve.serve, triton.triton),
 ):
     app.command(no_args_is_help=True)(command)
 

@@ -3,14 +3,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, Precision
-from visionbridge.progress import showing
+from visionbridge.cli.options import Backend, BundlePath, Device, MaxTokens, Precision, Reduction
+from visionbridge.progress import log, showing
 
 
 def encode(
     bundle: BundlePath,
     images: Annotated[list[Path], Argument(metavar="IMAGE_OR_DIR...", help="Images, and folders to search.")],
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="Gets one tensor for each image, named by its path.")],
+    max_tokens: MaxTokens = None,
+    reduction: Reduction = "resize",
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="For a model whose rows depend on it.")] = None,
+    skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="List bad files, and encode the rest.")] = False,
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
@@ -22,11 +26,15 @@ def encode(
       visionbridge encode smolvlm photo.jpg more-photos --out rows.safetensors
     """
     from visionbridge.runtime import Encoder
-    from visionbridge.runtime.images import find_images
-    from visionbridge.runtime.saving import encode_to_file
+    from visionbridge.runtime.folders import find_images
+    from visionbridge.runtime.saving import encode_to_file, name_of
 
     paths = find_images(images)
     with showing():
         encoder = Encoder.load(bundle, backend, precision, device)
-        rows = encode_to_file(encoder, paths, out)
-    print(f"Wrote {rows} rows of {encoder.hidden_size} for {len(paths)} image{'s' * (len(paths) != 1)} to {out}")
+        options = encoder.options(max_tokens, reduction, prompt)
+        rows, skipped = encode_to_file(encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable)
+    for cause in skipped.values():
+        log.warning("Skipped. %s", cause)
+    count = len(paths) - len(skipped)
+    print(f"Wrote {rows} rows of {encoder.hidden_size} for {count} image{'s' * (count != 1)} to {out}")

@@ -35,10 +35,10 @@ class Normalization:
     @classmethod
     def of(cls, images: Any) -> "Normalization":
         if hasattr(images, "data_config"):  # timm's
-            mean, std = (np.array(images.data_config[name]) for name in ("mean", "std"))
-            return cls((1 / 255 / std).astype(np.float32), (-mean / std).astype(np.float32))
-        factor = images.rescale_factor if images.do_rescale else 1.0
-        mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
+            factor, mean, std = 1 / 255, images.data_config["mean"], images.data_config["std"]
+        else:
+            factor = images.rescale_factor if images.do_rescale else 1.0
+            mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
         mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
         return cls((factor / std).astype(np.float32), (-mean / std).astype(np.float32))
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime import Encoder, Prompt
+from visionbridge.runtime import Bridge, Prompt
 from visionbridge.runtime.features import Features
 
 _ARGUMENT = "visionbridge_rows"
@@ -34,7 +34,7 @@ _generating: ContextVar[list[_Rows]] = ContextVar("generating")
 _withheld: ContextVar[dict[str, Tensor]] = ContextVar("withheld")
 
 
-def prepare(model: Any, encoder: Encoder, prompt: Prompt, features: Features, embeddings: Tensor) -> dict[str, Any]:
+def prepare(model: Any, encoder: Bridge, prompt: Prompt, features: Features, embeddings: Tensor) -> dict[str, Any]:
     """The argument to add to `forward`, if the bundle has such rows."""
     if encoder.manifest.deepstack:
         reader, needed = model.get_decoder(), "deepstack_visual_embeds"

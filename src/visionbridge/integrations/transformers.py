@@ -18,15 +18,15 @@ from visionbridge.checkpoints.halves import context_of
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations import hooks
-from visionbridge.runtime import Encoder, ImageFeatures, Prompt
+from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 from visionbridge.runtime.features import Features
 
 __all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs"]
-_TOKENIZERS: WeakKeyDictionary[Encoder, Any] = WeakKeyDictionary()
+_TOKENIZERS: WeakKeyDictionary[Bridge, Any] = WeakKeyDictionary()
 
 
 def load_llm(
-    encoder: Encoder,
+    encoder: Bridge,
     llm: PathLike | None = None,
     dtype: Any = None,
     device: str | None = None,
@@ -44,7 +44,7 @@ def load_llm(
         raise VisionBridgeError(
             f"The rows are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
         )
-    gpu = encoder.tower.gpu
+    gpu = encoder.gpu
     device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")
     dtype = dtype or (torch.float32 if device == "cpu" else "auto")
     modules = encoder.manifest.source.tower_modules
@@ -60,7 +60,7 @@ def _language_model(model: Any) -> Any:
     return model.language_model if pixels is not None and pixels.default is pixels.empty else model
 
 
-def load_tokenizer(encoder: Encoder) -> Any:
+def load_tokenizer(encoder: Bridge) -> Any:
     """The bundle's tokenizer and chat template."""
     if encoder not in _TOKENIZERS:
         text, file = encoder.text, encoder.bundle.checked
@@ -72,7 +72,7 @@ def load_tokenizer(encoder: Encoder) -> Any:
     return _TOKENIZERS[encoder]
 
 
-def model_inputs(model: Any, encoder: Encoder, prompt: Prompt, features: Features) -> dict[str, Any]:
+def model_inputs(model: Any, encoder: Bridge, prompt: Prompt, features: Features) -> dict[str, Any]:
     """Keyword arguments for the model's `forward`: the embeddings, and all else that its family needs."""
     model, layout = _language_model(model), encoder.text.layout
     encoder.check_context(prompt, features, context_of(model.config))
@@ -111,7 +111,7 @@ def _require(model: Any, able: bool, need: str) -> None:
 
 
 @torch.no_grad()
-def generate(model: Any, encoder: Encoder, prompt: Prompt, features: Features, **options: Any) -> Any:
+def generate(model: Any, encoder: Bridge, prompt: Prompt, features: Features, **options: Any) -> Any:
     """`model.generate`, with its options and its result: the prompt's ids, unless it has an encoder, and the new."""
     model = _language_model(model)
     inputs = model_inputs(model, encoder, prompt, features)
@@ -136,7 +136,7 @@ def new_ids(model: Any, prompt: Prompt, sequences: Any) -> Any:
     return sequences[:, 1 if _language_model(model).config.is_encoder_decoder else prompt.input_ids.shape[1] :]
 
 
-def chat_prompt(encoder: Encoder, question: str, features: Sequence[ImageFeatures]) -> Prompt:
+def chat_prompt(encoder: Bridge, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
     multimodal = bool(encoder.manifest.source.tower_modules)
     text, special = chat_text(load_tokenizer(encoder), encoder.text, multimodal, question, len(features))
@@ -160,7 +160,7 @@ def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images
 
 def chat(
     model: Any,
-    encoder: Encoder,
+    encoder: Bridge,
     question: str,
     features: Sequence[ImageFeatures],
     max_new_tokens: int = 256,

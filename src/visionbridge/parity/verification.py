@@ -20,7 +20,8 @@ from visionbridge.progress import task
 from visionbridge.runtime.backends import Backend, open_backend
 from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
 from visionbridge.runtime.drawings import scene
-from visionbridge.runtime.images import ImageInput, find_images, listed
+from visionbridge.runtime.folders import find_images
+from visionbridge.runtime.images import ImageInput, listed
 from visionbridge.runtime.proving import run_probes
 
 QUESTIONS = "Describe this image.", "Read out the text in this image."

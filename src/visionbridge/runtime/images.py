@@ -5,23 +5,22 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from visionbridge.environment import install_line, missing
 from visionbridge.errors import VisionBridgeError, summary
 
 ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 # Not all that Pillow knows: some of its formats start other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
-_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm"),
-    *(".webp", ".tif", ".tiff", ".avif", ".jp2"),
-    *(".heic", ".heif", ".jxl"),  # not readable, but a folder of photos should say so rather than skip them
-}
+_HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
+MAX_PIXELS = 250_000_000
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,6 +39,7 @@ class ImageSource:
     name: str
     content: bytes | Image.Image | np.ndarray
     """A file's bytes, an RGB image that the policy has been applied to, or `[height, width, 3]` uint8."""
+    _opened: list[Image.Image] = field(default_factory=list, repr=False)
 
     @classmethod
     def read(cls, image: ImageInput, name: str = "the image") -> "ImageSource":
@@ -52,7 +52,7 @@ class ImageSource:
         if isinstance(image, Image.Image):
             name = str(getattr(image, "filename", "") or name)
             with _naming(name):
-                return cls(name, _apply_policy(image))
+                return cls(name, _apply_policy(_bounded(image)))
         if not isinstance(image, np.ndarray):
             raise VisionBridgeError(
                 f"Cannot read {name}: it is a {type(image).__name__}, not a path, bytes, a PIL image or a numpy array."
@@ -60,9 +60,21 @@ class ImageSource:
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
             raise VisionBridgeError(
                 f"Cannot read {name}: an array must be uint8 RGB of shape [height, width, 3], and this is "
-                f"{image.dtype} of shape {list(image.shape)}."
+                f"{image.dtype} of shape {list(image.shape)}. {_array_fault(image)}"
             )
+        with _naming(name):
+            _check_size(image.shape[1], image.shape[0])
         return cls(name, np.ascontiguousarray(image))
+
+    def stored_size(self) -> tuple[int, int]:
+        """Width and height before any turning, from the header alone."""
+        if isinstance(self.content, np.ndarray):
+            return self.content.shape[1], self.content.shape[0]
+        if isinstance(self.content, Image.Image):
+            return self.content.size
+        with _naming(self.name):
+            self._opened[:] = [_open(self.content)]
+        return self._opened[0].size
 
     def key(self) -> bytes:
         """A digest of the content, strong enough that nobody can craft an image that gets another's cached rows."""
@@ -81,7 +93,7 @@ class ImageSource:
         if isinstance(self.content, np.ndarray):
             return Image.fromarray(self.content)
         with _naming(self.name):
-            return _apply_policy(Image.open(io.BytesIO(self.content), formats=_FORMATS))
+            return _apply_policy(self._opened.pop() if self._opened else _open(self.content))
 
 
 def load_image(image: ImageInput) -> Image.Image:
@@ -104,12 +116,50 @@ def plain_jpeg(source: ImageSource) -> tuple[tuple[int, int], int] | None:
     if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8"):
         return None
     with _naming(source.name):
-        stream = io.BytesIO(data)
-        image = Image.open(stream, formats=["JPEG"])
+        image: Any = _open(data)
         # Other decoders fill a truncated file in without a word.
-        whole = data.rfind(b"\xff\xd9") >= stream.tell()
+        whole = data.rfind(b"\xff\xd9") >= image.fp.tell()
         ycbcr = image.mode == "RGB" and image.info.get("adobe_transform", 1) == 1
         return (image.size, _orientation(image)) if whole and ycbcr and not image.info.get("progressive") else None
+
+
+def _open(data: bytes) -> Image.Image:
+    """Not `Image.open`, whose limit on pixels is lower than a phone's camera, and belongs to the whole process."""
+    for register in Image.preinit, Image.init:
+        register()
+        for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
+            if accepts is not None and accepts(data[:16]) is True and not _is_heic(data):
+                return _bounded(factory(io.BytesIO(data), ""))
+    if not _is_heic(data):
+        raise UnidentifiedImageError
+    if missing("heic"):
+        raise ValueError(f"it is HEIC, which needs pillow-heif. Run: {install_line('heic')}")
+    from pillow_heif import HeifImageFile
+
+    return _bounded(HeifImageFile(io.BytesIO(data)))
+
+
+def _is_heic(data: bytes) -> bool:
+    """AVIF shares two of its brands."""
+    return data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and b"avi" not in data[16 : int.from_bytes(data[:4])]
+
+
+def _bounded(image: Image.Image) -> Image.Image:
+    _check_size(*image.size)
+    return image
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS // 10**6} megapixels")
+
+
+def _array_fault(array: np.ndarray) -> str:
+    if array.dtype != np.uint8:
+        return "Its range is not known: scale it to 0 to 255, and convert it."
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 4):
+        return "Its channels seem to come first: transpose it."
+    return "For grey or transparent pixels, pass a PIL image." if array.size else "It has no pixels."
 
 
 def _orientation(image: Image.Image) -> int:
@@ -118,32 +168,12 @@ def _orientation(image: Image.Image) -> int:
     return int(value) if value in _UPRIGHT else 1
 
 
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Files as they are named, and the images under folders, in order. Hidden files and folders are passed over."""
-    found: list[Path] = []
-    for path in map(Path, paths):
-        if not path.is_dir():
-            found.append(path)
-            continue
-        inside = sorted(
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() in _SUFFIXES
-            and not file.is_dir()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
-        if not inside:
-            raise VisionBridgeError(f"The folder {path} holds no images.")
-        found += inside
-    return list(dict.fromkeys(found))
-
-
 @contextmanager
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        raise VisionBridgeError(f"Cannot read {name}: it is not a {', '.join(_FORMATS)} image.") from error
+        raise VisionBridgeError(f"Cannot read {name}: it is not a {', '.join(_FORMATS)} or HEIC image.") from error
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise VisionBridgeError(f"Cannot read {name}: {getattr(error, 'strerror', None) or summary(error)}.") from error
 

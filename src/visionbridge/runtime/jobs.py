@@ -26,6 +26,8 @@ class Options:
     instruction: tuple[int, ...] | None = None
     accompanied: bool = False
     """The image shares its prompt with others."""
+    prompt: str | None = None
+    """The text of `instruction`."""
 
     def checked(self, manifest: Manifest) -> "Options":
         if self.reduction not in get_args(Method):
@@ -91,3 +93,7 @@ class Job:
             return self.options.plan(self.manifest, width, height)
         except VisionBridgeError as error:
             raise VisionBridgeError(f"Cannot encode {self.source.name}. {error}") from error
+
+    def tokens(self) -> int:
+        """The tower's rows, from the image's header. A turned image may have a few more or fewer."""
+        return count_rows(self.manifest, self.plan(*self.source.stored_size()))

@@ -1,6 +1,7 @@
 """Takes jobs through a lane. Items of one shape share a pass, so none is padded and attention needs no mask."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,8 @@ def run_jobs(lane: Lane, jobs: Iterable[Job]) -> list[ImageFeatures]:
                 start += len(own)
     lane.finish()
     images.reverse()  # so that each image's raw rows can be dropped once it is arranged
-    return [_finished(lane, *images.pop()) for _ in range(len(images))]
+    found = ((image[0].options.prompt, _finished(lane, *image)) for image in (images.pop() for _ in range(len(images))))
+    return [features if prompt is None else replace(features, prompt=prompt) for prompt, features in found]
 
 
 def _finished(lane: Lane, job: Job, plan: Plan, parts: list[Array]) -> ImageFeatures:

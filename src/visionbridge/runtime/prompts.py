@@ -56,7 +56,7 @@ def image_text(text: Text, image: ImageFeatures) -> str:
 
 class Prompter:
     def __init__(self, text: Text, tokenizer_file: Path) -> None:
-        self._text, self._tokenizer = text, open_tokenizer(tokenizer_file)
+        self._text, self.tokenizer = text, open_tokenizer(tokenizer_file)
 
     def __call__(
         self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool
@@ -78,7 +78,7 @@ class Prompter:
         slots = ids == text.placeholder_id
         seen = None
         if text.layout.place == "cross_attention":
-            seen = image_attention_mask(slots, ids == self._tokenizer.token_to_id(text.special_tokens["eos_token"]))
+            seen = image_attention_mask(slots, ids == self.tokenizer.token_to_id(text.special_tokens["eos_token"]))
         return Prompt(ids, mask, position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots), seen)
 
     def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool) -> list[int]:
@@ -105,7 +105,7 @@ class Prompter:
         if layout.spacing == "after_fence":
             text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
         automatic = add_special_tokens and not (layout.start or layout.after_images)
-        return front + self._tokenizer.encode(text, add_special_tokens=automatic).ids
+        return front + self.tokenizer.encode(text, add_special_tokens=automatic).ids
 
 
 def check_context(text: Text, prompt: Prompt, features: Features, context: int | None) -> None:

@@ -1,40 +1,81 @@
-"""Encodes image files into one safetensors file."""
+"""Encodes image files into one safetensors file, in memory that does not grow with their rows."""
 
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-
 from visionbridge.bundle.writing import replacing
-from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.errors import BackendError, VisionBridgeError
 from visionbridge.progress import task
+from visionbridge.runtime.batching import windows
 from visionbridge.runtime.encoder import Encoder
+from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.jobs import Job, Options
+from visionbridge.runtime.storage import FeatureWriter
+
+# In one call: enough to fill a backend, and on a CPU few enough that progress shows.
+_CPU_TOKENS, _GPU_TOKENS, _MOST_IMAGES, _MOST_BYTES = 2048, 32768, 64, 256 * 2**20
 
 
-def encode_to_file(encoder: Encoder, paths: Sequence[Path], out: Path) -> int:
-    """One `[tokens, hidden]` tensor for each path, under that path. Returns the number of rows."""
+def name_of(path: Path) -> str:
+    return os.fsencode(path).decode("utf-8", "backslashreplace")
+
+
+def describe_rows(encoder: Encoder) -> dict[str, str]:
+    return {"source": encoder.manifest.source.name, "precision": encoder.precision}
+
+
+def usual_tokens(encoder: Encoder) -> int:
+    """How many to encode in one call."""
+    return _CPU_TOKENS if encoder.gpu is None else _GPU_TOKENS
+
+
+def encode_to_file(
+    encoder: Encoder,
+    paths: Mapping[str, Path],
+    out: Path,
+    options: Options,
+    skip_unreadable: bool = False,
+    notes: Mapping[str, str] | None = None,
+) -> tuple[int, dict[str, str]]:
+    """Each path's rows under its name. Returns the number of rows, and why each skipped name was skipped."""
     # `--out *.jpg` is an easy slip, and a bundle's probes are safetensors too.
     if out.exists() and (out.suffix != ".safetensors" or out.resolve().parent == encoder.bundle.folder.resolve()):
         raise VisionBridgeError(f"{out} exists and is not a file of rows, so it is not replaced. Choose another --out.")
-    names = [os.fsencode(path).decode("utf-8", "backslashreplace") for path in paths]
-    step = 2 if encoder.tower.gpu is None else 64
-    features = []
-    with replacing(out) as partial:
-        with task("Encoding", len(paths)) as advance:
-            for start in range(0, len(paths), step):
-                features += encoder.encode(paths[start : start + step])
-                advance(len(features) - start)
-        named = dict(zip(names, features, strict=True))
-        metadata = {
-            "source": encoder.manifest.source.name,
-            "precision": encoder.precision,
-            "grids": json.dumps({name: image.grid for name, image in named.items()}),
-        }
+    metadata = (
+        describe_rows(encoder) | dict(notes or {}) | ({} if options.prompt is None else {"prompt": options.prompt})
+    )
+    rows, skipped = 0, {}
+    with replacing(out) as partial, partial.open("wb") as stream, task("Encoding", len(paths)) as advance:
+        parts = 1 + bool(encoder.manifest.deepstack) + (options.reduction == "select")
+        writer = FeatureWriter(stream, paths, parts, metadata)
+        for name, result in _encoded(encoder, paths, options):
+            if isinstance(result, ImageFeatures):
+                writer.add(name, result)
+                rows += len(result.embeddings)
+            elif skip_unreadable and not isinstance(result, BackendError):
+                skipped[name] = str(result)
+            else:
+                raise result
+            advance(1)
+        writer.finish()
+    return rows, skipped
+
+
+def _encoded(
+    encoder: Encoder, paths: Mapping[str, Path], options: Options
+) -> Iterator[tuple[str, ImageFeatures | VisionBridgeError]]:
+    def read(name: str) -> tuple[str, Job | VisionBridgeError, float]:
         try:
-            save_file({name: image.embeddings for name, image in named.items()}, partial, metadata)
-        except SafetensorError as error:
-            raise VisionBridgeError(f"Cannot write {out}: {summary(error)}") from error
-    return sum(len(image.embeddings) for image in features)
+            job = Job(ImageSource.read(paths[name]), encoder.manifest, options)
+            size = len(job.source.content)  # type: ignore[arg-type]
+            return name, job, max(job.tokens() / usual_tokens(encoder), 1 / _MOST_IMAGES, size / _MOST_BYTES)
+        except VisionBridgeError as error:
+            return name, error, 1 / _MOST_IMAGES
+
+    for window in windows(map(read, paths), lambda item: item[2], 1):
+        yield from ((name, job) for name, job, _ in window if not isinstance(job, Job))
+        jobs = {name: [job] for name, job, _ in window if isinstance(job, Job)}
+        for name, result in zip(jobs, encoder.run_each(list(jobs.values())), strict=True):
+            yield name, result[0] if isinstance(result, list) else result

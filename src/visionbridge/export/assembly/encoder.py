@@ -67,7 +67,8 @@ class TimmState(nn.Module):
         if not depth:
             raise VisionBridgeError("A timm encoder gives no features from before its first layer.")
         self.model, self.index, self.class_token = model, depth - 1, class_token
-        self.options = {"return_prefix_tokens": True} if class_token and getattr(model, "num_prefix_tokens", 0) else {}
+        prefixed = getattr(model, "num_prefix_tokens", 0) > 0
+        self.options = {"return_prefix_tokens": True} if class_token and prefixed else {}
 
     def forward(self, pixels: Tensor) -> Tensor:
         (found,) = self.model.forward_intermediates(

@@ -63,7 +63,8 @@ def geometry(processor: Any, config: Any) -> Area:
     if set(size := size_of(images.size)) != {"shortest_edge", "longest_edge"}:
         raise unsupported("size", size)
     side = images.patch_size * images.merge_size
-    return Area((side, side), filter_of(images), size["shortest_edge"], size["longest_edge"], _RATIO_LIMIT)
+    bounds = size["shortest_edge"], size["longest_edge"], _RATIO_LIMIT
+    return Area((side, side), filter_of(images), *bounds, merge=images.merge_size)
 
 
 def pictures(inputs: Inputs, images: Any) -> list[Tensor]:

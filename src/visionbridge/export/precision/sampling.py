@@ -11,7 +11,8 @@ from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.rules import Geometry, Native
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.items import centre_of, our_items, picture_of
-from visionbridge.runtime.images import find_images, load_image
+from visionbridge.runtime.folders import find_images
+from visionbridge.runtime.images import load_image
 
 _FEWEST_IMAGES = 8
 _MOST_IMAGES, _MOST_OPENED = 32, 256

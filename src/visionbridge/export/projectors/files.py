@@ -67,7 +67,7 @@ def load_projector(path: PathLike, activation: str | None = None) -> Projector:
 
 def _empty(state: Mapping[str, Tensor], activation: str | None) -> Projector:
     if "0.weight" in state:
-        layers = []
+        layers: list[tuple[int, ...]] = []
         while (name := f"{2 * len(layers)}.weight") in state:
             layers.append(state[name].shape)
         own = bytes(state["activation"].byte().tolist()).decode() if "activation" in state else None

@@ -19,11 +19,15 @@ PRECISIONS_BY_BACKEND: dict[str, tuple[Precision, ...]] = {
 """What each backend really computes in, fastest backend first."""
 
 
+def check_backend(name: str) -> None:
+    if name not in ("auto", *PRECISIONS_BY_BACKEND):
+        raise VisionBridgeError(f"Unknown backend {name!r}. Choose from: auto, {', '.join(PRECISIONS_BY_BACKEND)}.")
+
+
 def open_backend(
     bundle: Bundle, backend: str = "auto", precision: str = "auto", device: int = 0, gpu_jpeg: bool = True
 ) -> Backend:
-    if backend not in ("auto", *PRECISIONS_BY_BACKEND):
-        raise VisionBridgeError(f"Unknown backend {backend!r}. Choose from: auto, {', '.join(PRECISIONS_BY_BACKEND)}.")
+    check_backend(backend)
     wanted = None if precision == "auto" else parse_precision(precision)
     if wanted is not None:
         bundle.variant(wanted)

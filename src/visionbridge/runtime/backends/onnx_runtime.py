@@ -12,7 +12,7 @@ from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
 from visionbridge.environment import cores, install_line, require
-from visionbridge.errors import UnavailableError, VisionBridgeError, summary
+from visionbridge.errors import BackendError, UnavailableError, summary
 from visionbridge.runtime.backends.base import Backend, Lane
 from visionbridge.runtime.backends.host import HostLane
 
@@ -99,4 +99,4 @@ class OnnxRuntimeBackend(Backend):
             return self._session.run(None, {self._input: batch.items, **batch.tables})[0]
         except Exception as error:
             shape = list(batch.items.shape)
-            raise VisionBridgeError(f"ONNX Runtime failed on shape {shape}: {summary(error)}") from error
+            raise BackendError(f"ONNX Runtime failed on shape {shape}: {summary(error)}") from error

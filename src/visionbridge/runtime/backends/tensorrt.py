@@ -15,7 +15,7 @@ from visionbridge.engines.gpu import Gpu
 from visionbridge.engines.library import find_library, logged_errors
 from visionbridge.engines.loading import LoadedEngine, build_command
 from visionbridge.engines.profiles import batch_limit, batch_of, find_profile, largest_shapes
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import BackendError
 from visionbridge.runtime.device.backend import DeviceBackend
 from visionbridge.runtime.device.graphs import RecurringShapes
 from visionbridge.runtime.device.lane import Pass
@@ -105,7 +105,7 @@ class EngineRunner:
             self._call(context.set_input_shape, name, shape)
         rows = tuple(context.get_tensor_shape(self._output.name))
         if len(rows) != 3 or min(rows) < 1:
-            raise VisionBridgeError(f"{self._loaded.library} gives rows of shape {rows} for inputs of {shapes}.")
+            raise BackendError(f"{self._loaded.library} gives rows of shape {rows} for inputs of {shapes}.")
         return rows
 
     def _bound(self, context: Any, shapes: Shapes) -> Pass:
@@ -120,4 +120,4 @@ class EngineRunner:
         """TensorRT reports a failure by returning False."""
         with logged_errors() as errors:
             if not method(*arguments):
-                raise VisionBridgeError(f"{self._loaded.library} failed in {method.__name__}{arguments}: {errors}")
+                raise BackendError(f"{self._loaded.library} failed in {method.__name__}{arguments}: {errors}")

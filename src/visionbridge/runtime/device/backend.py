@@ -15,7 +15,7 @@ from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.limits import has_margin
 from visionbridge.bundle.manifest import GateResult, Manifest, Precision
 from visionbridge.engines.gpu import Gpu
-from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.errors import BackendError, summary
 from visionbridge.progress import log
 from visionbridge.runtime.backends.base import Backend
 from visionbridge.runtime.device.decoding import has_gpu_jpeg
@@ -69,7 +69,7 @@ class DeviceBackend(Backend):
                     lane.drain()  # so that rows are complete on every stream, and a failed call leaves nothing behind
                     self._idle.append(lane)
             except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.memory.OutOfMemoryError) as error:
-                raise VisionBridgeError(f"CUDA failed on {self.gpu.name}: {summary(error)}") from error
+                raise BackendError(f"CUDA failed on {self.gpu.name}: {summary(error)}") from error
 
     def start(self, bundle: Bundle, gpu_jpeg: bool) -> "DeviceBackend":
         """Run the probes, and decode JPEG on the GPU if this tower's rows then stay well inside their gate."""

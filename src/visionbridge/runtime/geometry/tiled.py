@@ -18,7 +18,7 @@ from visionbridge.runtime.geometry.plans import (
     with_longer_edge,
 )
 
-_MAX_PADDED_PIXELS = 250_000_000
+_MAX_PADDED_PIXELS = 400_000_000
 
 
 def _centred(inner: Size, outer: Size, fill: tuple[int, int, int]) -> Pad:

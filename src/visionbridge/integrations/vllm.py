@@ -1,0 +1,78 @@
+"""Rows in the forms that vLLM takes, offline and through its OpenAI-style server. It does not import vLLM."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+
+from visionbridge.integrations.pairing import patch_grid, require_family, require_plain_sequence, wide_rows
+from visionbridge.runtime import Bridge, ImageFeatures
+from visionbridge.runtime.arrays import to_numpy
+from visionbridge.runtime.features import Features, flatten
+
+__all__ = ["chat_part", "completion_body", "embeds_request", "image_request"]
+_TAKE_ROWS = (
+    *("llava", "llava_next", "llava_onevision", "internvl", "paligemma", "blip-2"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+)
+
+
+def _require_rows(bridge: Bridge) -> None:
+    route, instead = "vLLM's image_embeds", "Use embeds_request or completion_body."
+    # vLLM lays Pixtral's lines out from the pixels, in LLaVA's class too.
+    if bridge.manifest.source.family not in _TAKE_ROWS or bridge.text.layout.line_break:
+        require_plain_sequence(bridge, "vLLM", "vLLM takes no image_embeds for it; use transformers.")
+        require_family(bridge, (), route, instead)
+
+
+def image_request(bridge: Bridge, text: str, features: Features) -> dict[str, Any]:
+    """For `LLM(..., enable_mm_embeds=True).generate`. `text` is as a chat template gives it."""
+    import torch
+
+    _require_rows(bridge)
+    images, _ = flatten(features)
+    bridge.prompt(text, images)  # it raises unless there is one marker for each image
+    if not images:
+        return {"prompt": text}
+    rows: Any = [torch.from_numpy(wide_rows(image)) for image in images]
+    if (grids := [patch_grid(bridge, image) for image in images])[0] is not None:
+        rows = {"image_embeds": torch.cat(rows), "image_grid_thw": torch.tensor(grids)}
+    return {"prompt": text, "multi_modal_data": {"image": rows}}
+
+
+def chat_part(bridge: Bridge, image: ImageFeatures) -> dict[str, Any]:
+    """One part of a message, for a server that was started with `--enable-mm-embeds`."""
+    _require_rows(bridge)
+    file = io.BytesIO()
+    np.save(file, wide_rows(image))
+    rows, grid = _base64(file), patch_grid(bridge, image)
+    value = rows if grid is None else {"image_embeds": rows, "image_grid_thw": grid}
+    return {"type": "image_embeds", "image_embeds": value}
+
+
+def embeds_request(
+    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool = True
+) -> dict[str, Any]:
+    """The whole prompt as embeddings, for `LLM(..., enable_prompt_embeds=True).generate`. `embed` is as in `stitch`."""
+    import torch
+
+    require_plain_sequence(bridge, "prompt_embeds", "Use image_request or chat_part, if vLLM takes its rows.")
+    (embeddings,) = bridge.stitch(bridge.prompt(text, features, add_special_tokens=add_special_tokens), features, embed)
+    tensor = embeddings if isinstance(embeddings, torch.Tensor) else torch.from_numpy(to_numpy(embeddings))
+    return {"prompt_embeds": tensor.detach().cpu().clone()}
+
+
+def completion_body(
+    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool = True
+) -> dict[str, Any]:
+    """The same for `/v1/completions`, on a server that was started with `--enable-prompt-embeds`."""
+    import torch
+
+    file = io.BytesIO()
+    torch.save(embeds_request(bridge, text, features, embed, add_special_tokens)["prompt_embeds"], file)
+    return {"prompt_embeds": _base64(file)}
+
+
+def _base64(file: io.BytesIO) -> str:
+    return base64.b64encode(file.getbuffer()).decode()

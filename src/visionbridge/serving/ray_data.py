@@ -1,0 +1,117 @@
+"""Encodes a folder into shards with Ray Data. A shard appears whole or not at all, so a job can be run again."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from visionbridge.bundle.folder import PathLike
+from visionbridge.bundle.writing import write_file
+from visionbridge.environment import require
+from visionbridge.errors import VisionBridgeError
+from visionbridge.runtime import Bridge, Encoder
+from visionbridge.runtime.folders import find_images
+from visionbridge.runtime.jobs import Options
+from visionbridge.runtime.saving import encode_to_file, name_of
+
+UNREADABLE = "unreadable.json"
+
+
+@dataclass(frozen=True)
+class Summary:
+    encoded: int
+    kept: int
+    """Images that an earlier run had encoded."""
+    unreadable: dict[str, str]
+    """The cause for each image that was skipped."""
+
+
+class _Worker:
+    def __init__(self, load: tuple[Any, ...], options: Options, out: Path, job: str) -> None:
+        self._encoder, self._options, self._out, self._job = Encoder.load(*load), options, out, job
+
+    def __call__(self, row: dict[str, str]) -> dict[str, str]:
+        paths = {name: Path(path) for name, path in json.loads(row["paths"]).items()}
+        notes = {"job": self._job, "stamps": json.dumps({name: _stamp(path) for name, path in paths.items()})}
+        shard = self._out / f"shard-{hashlib.sha256(json.dumps(list(paths)).encode()).hexdigest()[:20]}.safetensors"
+        rows, skipped = encode_to_file(self._encoder, paths, shard, self._options, True, notes)
+        if not rows:
+            shard.unlink(missing_ok=True)
+        return {"skipped": json.dumps(skipped)}
+
+
+def encode_folder(
+    bundle: PathLike,
+    folder: PathLike,
+    out: PathLike,
+    workers: int = 1,
+    backend: str = "auto",
+    precision: str = "auto",
+    *,
+    shard_images: int = 256,
+    cpus: float = 1,
+    gpus: float = 0,
+    max_tokens: int | None = None,
+    reduction: str = "resize",
+    prompt: str | None = None,
+) -> Summary:
+    """Rows are named by each image's path within `folder`. Every node must see all three paths."""
+    require("Ray Data", "ray")
+    import ray
+
+    bridge, folder, out = Bridge(bundle), Path(folder).absolute(), Path(out).absolute()
+    if not folder.is_dir():
+        raise VisionBridgeError(f"There is no folder {folder}.")
+    options, manifest = bridge.options(max_tokens, reduction, prompt), bridge.manifest
+    identity = manifest.files[manifest.variants["fp32"].weights].sha256, manifest.geometry, precision, options
+    job = hashlib.sha256(repr(identity).encode()).hexdigest()
+    paths = {name_of(path.relative_to(folder)): path for path in find_images([folder])}
+    done = _finished(out, job, paths)
+    waiting = [(name, str(path)) for name, path in paths.items() if name not in done]
+    shards = [{"paths": json.dumps(dict(waiting[i : i + shard_images]))} for i in range(0, len(waiting), shard_images)]
+    skipped: dict[str, str] = {}
+    if shards:
+        results = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
+            _Worker,
+            fn_constructor_args=((bridge.bundle.folder, backend, precision), options, out, job),
+            compute=ray.data.ActorPoolStrategy(size=workers),
+            num_cpus=cpus,
+            num_gpus=gpus,
+        )
+        for row in results.iter_rows():
+            skipped |= json.loads(row["skipped"])
+    write_file(out / UNREADABLE, json.dumps(skipped, indent=1, sort_keys=True).encode())
+    for partial in out.glob(".shard-*.partial"):  # of workers that were killed
+        partial.unlink(missing_ok=True)
+    return Summary(len(waiting) - len(skipped), len(paths) - len(waiting), skipped)
+
+
+def _stamp(path: Path) -> list[int] | None:
+    try:
+        return [path.stat().st_size, path.stat().st_mtime_ns]
+    except OSError:
+        return None
+
+
+def _finished(out: Path, job: str, paths: dict[str, Path]) -> set[str]:
+    """The images in whole shards. A shard with an image that has changed since is made again."""
+    found = {}
+    for shard in sorted(out.glob("shard-*.safetensors")):
+        with safe_open(shard, "numpy") as file:
+            found[shard] = file.metadata() or {}
+        if found[shard].get("job") != job:
+            raise VisionBridgeError(f"{out} holds shards of another bundle or other settings. Choose another folder.")
+    done: set[str] = set()
+    for shard, notes in found.items():
+        names, stamps = json.loads(notes["grids"]), json.loads(notes["stamps"])
+        changed = [name for name in names if name in paths and _stamp(paths[name]) != stamps[name]]
+        if not changed:
+            done |= set(names)
+        elif gone := set(names) - set(paths):
+            raise VisionBridgeError(f"{changed[0]} has changed, but {shard} cannot be made again without {min(gone)}.")
+        else:
+            shard.unlink()
+    return done

@@ -1,0 +1,54 @@
+"""The service as a Ray Serve deployment, with replicas."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from visionbridge.bundle.folder import PathLike
+from visionbridge.environment import require
+
+require("Ray Serve", "ray", "serve")
+
+from ray import serve  # noqa: E402
+from starlette.requests import Request  # noqa: E402
+from starlette.responses import JSONResponse, Response  # noqa: E402
+
+from visionbridge.runtime import Encoder, ImageFeatures  # noqa: E402
+from visionbridge.serving.service import Limits, Service  # noqa: E402
+
+
+class Replica:
+    def __init__(self, bundle: str, backend: str, precision: str, limits: Limits, api_key: str | None) -> None:
+        self._service = Service(Encoder.load(bundle, backend, precision), limits, api_key)
+
+    async def __call__(self, request: Request) -> Response:
+        if request.method == "POST" and request.url.path.endswith("/v1/encode"):
+            return await self._service.encode(request)
+        return JSONResponse({"detail": "POST images to /v1/encode."}, 404)
+
+    async def encode(self, images: Any, **options: Any) -> list[ImageFeatures]:
+        """`Encoder.encode`, for another deployment's handle."""
+        return await asyncio.to_thread(self._service.encoder.encode, images, **options)
+
+
+def deployment(
+    bundle: PathLike,
+    replicas: int | str = 1,
+    backend: str = "auto",
+    precision: str = "auto",
+    *,
+    cpus: float = 1,
+    gpus: float = 0,
+    limits: Limits | None = None,
+    api_key: str | None = None,
+) -> Any:
+    """An application for `serve.run`. Every node must see `bundle` at that path. `replicas` may be `auto`."""
+    limits = limits or Limits()
+    configured = serve.deployment(
+        name="visionbridge",
+        num_replicas=replicas,
+        max_ongoing_requests=limits.max_queue,
+        max_queued_requests=limits.max_queue,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+    )
+    return configured(Replica).bind(str(Path(bundle).absolute()), backend, precision, limits, api_key)

@@ -1,0 +1,72 @@
+"""The model that Triton's Python backend runs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from visionbridge.errors import BackendError, VisionBridgeError
+from visionbridge.runtime import Encoder, ImageFeatures
+from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.jobs import Job
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        settings = json.loads(arguments["model_config"])["parameters"]
+        backend, precision = (settings[name]["string_value"] for name in ("backend", "precision"))
+        on_gpu = arguments["model_instance_kind"] == "GPU"
+        self._encoder = Encoder.load(
+            Path(arguments["model_repository"], arguments["model_version"], "bundle"),
+            "cpu" if backend == "auto" and not on_gpu else backend,
+            precision,
+            int(arguments["model_instance_device_id"]) if on_gpu else 0,
+        )
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        asked = list(map(self._jobs, requests))
+        results = iter(self._encoder.run_each([jobs for jobs in asked if isinstance(jobs, list)]))
+        return [_response(next(results) if isinstance(jobs, list) else jobs) for jobs in asked]
+
+    def _jobs(self, request: Any) -> list[Job] | VisionBridgeError:
+        def column(name: str) -> list[Any]:
+            tensor = triton.get_input_tensor_by_name(request, name)
+            return [None] * len(images) if tensor is None else tensor.as_numpy().ravel().tolist()
+
+        images = triton.get_input_tensor_by_name(request, "image").as_numpy().ravel().tolist()
+        jobs: list[Job] = []
+        try:
+            for image, budget, prompt in zip(images, column("max_tokens"), column("prompt"), strict=True):
+                options = self._encoder.options(budget, "resize", None if prompt is None else prompt.decode())
+                jobs.append(Job(ImageSource(f"image {len(jobs)}", bytes(image)), self._encoder.manifest, options))
+                jobs[-1].tokens()  # so that what is no image at all costs the others nothing
+        except UnicodeDecodeError:
+            return VisionBridgeError("The prompt is not UTF-8.")
+        except VisionBridgeError as error:
+            return error
+        return jobs
+
+
+def _response(result: list[ImageFeatures] | VisionBridgeError) -> Any:
+    if not isinstance(result, list):
+        code = triton.TritonError.INTERNAL if isinstance(result, BackendError) else triton.TritonError.INVALID_ARG
+        return triton.InferenceResponse(error=triton.TritonError(str(result), code))
+    outputs = {
+        "embeddings": _padded([image.embeddings for image in result]),
+        "tokens": np.array([[len(image.embeddings)] for image in result], np.int32),
+        "grid": np.array([image.grid for image in result], np.int32),
+    }
+    if result[0].deepstack is not None:
+        outputs["deepstack"] = _padded([image.deepstack for image in result])
+    return triton.InferenceResponse([triton.Tensor(name, array) for name, array in outputs.items()])
+
+
+def _padded(parts: list[Any]) -> np.ndarray:
+    """One request's images, with zeros after the tokens of the shorter."""
+    longest = max(parts, key=lambda part: part.shape[-2])
+    padded = np.zeros((len(parts), *longest.shape), np.float32)
+    for target, part in zip(padded, parts, strict=True):
+        target[..., : part.shape[-2], :] = part
+    return padded
