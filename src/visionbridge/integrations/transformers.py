@@ -21,7 +21,7 @@ from visionbridge.integrations import hooks
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 from visionbridge.runtime.features import Features
 
-__all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs"]
+__all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs", "new_ids"]
 _TOKENIZERS: WeakKeyDictionary[Bridge, Any] = WeakKeyDictionary()
 
 

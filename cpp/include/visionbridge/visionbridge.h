@@ -1,0 +1,142 @@
+/* Image bytes to LLM-ready rows, from a visionbridge bundle. docs/cpp.md is the guide.
+ *
+ * No function throws. Any number of threads may share an encoder, and a batch once it is prepared. Zeroed option
+ * structs, or null pointers to them, mean the defaults. Capacities count elements, not bytes. */
+#ifndef VISIONBRIDGE_H
+#define VISIONBRIDGE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define VB_API __attribute__((visibility("default")))
+#else
+#define VB_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum vb_status {
+  VB_OK = 0,
+  VB_INVALID_ARGUMENT,
+  VB_BAD_BUNDLE,
+  VB_NEWER_FORMAT,
+  VB_BAD_IMAGE,
+  VB_BUFFER_TOO_SMALL,
+  VB_UNAVAILABLE, /* This machine or this build lacks a GPU, a library, or an engine that suits it. */
+  VB_GATE_FAILED, /* The backend did not reproduce the bundle's probes. */
+  VB_NOT_FINITE,
+  VB_BACKEND_FAILED,
+  VB_OUT_OF_MEMORY,
+  VB_INTERNAL
+} vb_status;
+
+/* The cause of the calling thread's last failure. It lasts until that thread's next one. */
+VB_API const char* vb_last_error(void);
+
+typedef struct vb_encoder vb_encoder;
+typedef struct vb_batch vb_batch;
+
+typedef struct vb_options {
+  const char* backend;   /* "auto", "cpu", "cuda" or "tensorrt" */
+  const char* precision; /* "auto", "fp32", "fp16", "bf16", "int8" or "fp8" */
+  int32_t device;        /* The GPU's index. */
+  int32_t threads;       /* 0 is every core that the process may use. */
+} vb_options;
+
+/* The strings last as long as the encoder. */
+typedef struct vb_info {
+  const char* backend;
+  const char* precision;
+  const char* passed_over; /* Why "auto" did not take a faster backend, or "". */
+  const char* tokenizer;   /* The path of tokenizer.json, or "". */
+  const char* marker;      /* What stands for an image in a chat template's text. */
+  const char* place;       /* Where rows go: "marker", "front" or "cross_attention". */
+  const char* attention;   /* What the LLM attends to in both directions: "causal", "images" or "prompt". */
+  int64_t placeholder_id;
+  size_t hidden_size;
+  size_t deepstack;           /* Layers of DeepStack rows. */
+  size_t position_axes;       /* 1, or 3 for M-RoPE. */
+  float embedding_scale;      /* What the LLM multiplies its table's rows by. */
+  int32_t add_special_tokens; /* Whether to tokenize vb_expand_prompt's text with them. */
+  int32_t reads_instruction;
+} vb_info;
+
+VB_API vb_status vb_open(const char* bundle, const vb_options* options, vb_encoder** encoder);
+VB_API void vb_close(vb_encoder* encoder);
+VB_API vb_status vb_get_info(const vb_encoder* encoder, vb_info* info);
+
+/* One image's rows are [1 + deepstack, tokens, hidden_size] floats, and the next image's follow them. */
+typedef struct vb_shape {
+  size_t tokens;
+  size_t grid_rows, grid_columns;
+} vb_shape;
+
+/* For an upright image of this size, without running anything. */
+VB_API vb_status vb_count_tokens(const vb_encoder* encoder, size_t width, size_t height, vb_shape* shape);
+
+/* A JPEG or PNG file's bytes if width and height are 0, and otherwise RGB pixels. */
+typedef struct vb_image {
+  const void* data;
+  size_t size;
+  size_t width, height;
+  size_t stride; /* Bytes from one line to the next. 0 is width * 3. */
+} vb_image;
+
+typedef struct vb_prepare_options {
+  int32_t together;           /* The images share one prompt, which changes some models' tiling. */
+  const int32_t* instruction; /* For a tower that reads it: the prompt's ids from instruction_tokenizer.json. */
+  size_t instruction_length;
+} vb_prepare_options;
+
+/* Decodes and resizes. The batch needs neither the images' memory nor, to be freed, the encoder. */
+VB_API vb_status vb_prepare(const vb_encoder* encoder, const vb_image* images, size_t count,
+                            const vb_prepare_options* options, vb_batch** batch);
+VB_API void vb_batch_free(vb_batch* batch);
+/* One shape for each image, and the floats that all their rows take. */
+VB_API vb_status vb_batch_shapes(const vb_batch* batch, const vb_shape** shapes, size_t* count, size_t* values);
+/* What the tower is given of one image: [tiles, height, width, 3]. */
+VB_API vb_status vb_batch_pixels(const vb_batch* batch, size_t index, const uint8_t** pixels, size_t* size);
+
+VB_API vb_status vb_encode(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity);
+/* The same into GPU memory, on the caller's cudaStream_t, for the tensorrt backend. It returns once they are there. */
+VB_API vb_status vb_encode_device(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
+                                  void* stream);
+
+/* These two write a terminated string, and set `needed` to its size with the terminator even if it does not fit. */
+VB_API vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* shape, char* text, size_t capacity,
+                                     size_t* needed);
+/* A chat template's text with each marker expanded, and with whatever else the model's processor adds. */
+VB_API vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const vb_shape* shapes, size_t count,
+                                  char* text, size_t capacity, size_t* needed);
+
+typedef enum vb_dtype { VB_FLOAT32 = 0, VB_FLOAT16, VB_BFLOAT16 } vb_dtype;
+
+/* One unpadded sequence, in host memory. An output that the model needs may not be null. */
+typedef struct vb_stitch_arguments {
+  const int64_t* ids; /* Expanded. */
+  size_t length;
+  const vb_shape* shapes;
+  size_t count;
+  const float* rows;
+  size_t rows_size;
+  int32_t dtype;    /* A vb_dtype, for the next two buffers. */
+  void* embeddings; /* [length, hidden_size]. Only the placeholders' rows are written. */
+  size_t embeddings_capacity;
+  void* deepstack; /* [deepstack, length, hidden_size], zero at text. */
+  size_t deepstack_capacity;
+  int64_t* positions; /* [position_axes, length] */
+  size_t positions_capacity;
+  int64_t* token_types; /* [length]: 1 in an image, if attention is "images". */
+  size_t token_types_capacity;
+} vb_stitch_arguments;
+
+/* If it fails, it has written nothing. */
+VB_API vb_status vb_stitch(const vb_encoder* encoder, const vb_stitch_arguments* arguments);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,171 @@
+// The C interface. No exception gets past this file.
+#include <cstdio>
+#include <cstring>
+
+#include "decoding.hpp"
+#include "encoding.hpp"
+#include "error.hpp"
+#include "parallel.hpp"
+#include "prompts.hpp"
+
+struct vb_encoder {
+  std::shared_ptr<const vb::Bundle> bundle;
+  std::unique_ptr<vb::Backend> backend;
+  std::string passed_over, tokenizer;
+  size_t threads;
+};
+
+struct vb_batch {
+  vb::Batch batch;
+};
+
+namespace {
+
+thread_local char last_error[2048];
+
+vb_status failed(vb_status status, const char* message) noexcept {
+  std::snprintf(last_error, sizeof last_error, "%s", message);
+  return status;
+}
+
+// Runs `work` if none of `pointers` is null.
+template <class Work>
+vb_status guarded(std::initializer_list<const void*> pointers, Work work) noexcept {
+  for (const void* pointer : pointers)
+    if (!pointer) return failed(VB_INVALID_ARGUMENT, "A pointer that is needed is null.");
+  try {
+    work();
+    return VB_OK;
+  } catch (const vb::Failure& failure) {
+    return failed(failure.status, failure.what());
+  } catch (const std::bad_alloc&) {
+    return failed(VB_OUT_OF_MEMORY, "There is not enough memory.");
+  } catch (const std::exception& error) {
+    return failed(VB_INTERNAL, error.what());
+  } catch (...) {
+    return failed(VB_INTERNAL, "A library failed, and did not say why.");
+  }
+}
+
+void give(const std::string& result, char* text, size_t capacity, size_t* needed) {
+  *needed = result.size() + 1;
+  vb::require_room("text", text, capacity, *needed);
+  std::memcpy(text, result.c_str(), *needed);
+}
+
+vb_status encode(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
+                 const vb::OnDevice* device) {
+  return guarded({encoder, batch}, [&] {
+    if (batch->batch.bundle != encoder->bundle)
+      vb::fail(VB_INVALID_ARGUMENT, "The batch was prepared by another encoder.");
+    vb::require_room("rows", rows, capacity, batch->batch.values);
+    vb::encode(batch->batch, *encoder->backend, device ? nullptr : rows, device);
+  });
+}
+
+}  // namespace
+
+const char* vb_last_error(void) { return last_error; }
+
+vb_status vb_open(const char* bundle, const vb_options* options, vb_encoder** encoder) {
+  if (encoder) *encoder = nullptr;
+  return guarded({bundle, encoder}, [&] {
+    const vb_options given = options ? *options : vb_options{};
+    if (given.device < 0 || given.threads < 0)
+      vb::fail(VB_INVALID_ARGUMENT, "The device and the threads cannot be negative.");
+    auto opened = std::make_unique<vb_encoder>();
+    opened->bundle = std::make_shared<vb::Bundle>(bundle);
+    opened->threads = given.threads ? size_t(given.threads) : vb::cores();
+    opened->backend = vb::open_backend(*opened->bundle, given.backend ? given.backend : "auto",
+                                       given.precision ? given.precision : "auto", given.device, opened->threads,
+                                       opened->passed_over);
+    if (const std::string& name = opened->bundle->manifest().text.tokenizer; !name.empty())
+      opened->tokenizer = opened->bundle->checked(name).string();
+    *encoder = opened.release();
+  });
+}
+
+void vb_close(vb_encoder* encoder) { delete encoder; }
+
+vb_status vb_get_info(const vb_encoder* encoder, vb_info* info) {
+  return guarded({encoder, info}, [&] {
+    const vb::Manifest& manifest = encoder->bundle->manifest();
+    const vb::Layout& layout = manifest.text.layout;
+    info->backend = encoder->backend->name.c_str();
+    info->precision = encoder->backend->precision.c_str();
+    info->passed_over = encoder->passed_over.c_str();
+    info->tokenizer = encoder->tokenizer.c_str();
+    info->marker = manifest.text.marker.c_str();
+    info->place = layout.place.c_str();
+    info->attention = layout.attention.c_str();
+    info->placeholder_id = manifest.text.placeholder_id;
+    info->hidden_size = size_t(manifest.hidden_size);
+    info->deepstack = size_t(manifest.deepstack);
+    info->position_axes = layout.positions == "mrope" ? 3 : 1;
+    info->embedding_scale = manifest.text.embedding_scale;
+    info->add_special_tokens = layout.start.empty() && layout.after_images.empty();
+    info->reads_instruction = manifest.longest_instruction > 0;
+  });
+}
+
+vb_status vb_count_tokens(const vb_encoder* encoder, size_t width, size_t height, vb_shape* shape) {
+  return guarded({encoder, shape}, [&] {
+    *shape = vb::shape_of(vb::plan_image(encoder->bundle->manifest(), vb::checked_size(width, height), false));
+  });
+}
+
+vb_status vb_prepare(const vb_encoder* encoder, const vb_image* images, size_t count, const vb_prepare_options* options,
+                     vb_batch** batch) {
+  if (batch) *batch = nullptr;
+  return guarded({encoder, batch}, [&] {
+    vb::require_room("images", images, count, count);
+    *batch = new vb_batch{
+        vb::prepare(encoder->bundle, images, count, options ? *options : vb_prepare_options{}, encoder->threads)};
+  });
+}
+
+void vb_batch_free(vb_batch* batch) { delete batch; }
+
+vb_status vb_batch_shapes(const vb_batch* batch, const vb_shape** shapes, size_t* count, size_t* values) {
+  return guarded({batch, shapes, count, values}, [&] {
+    *shapes = batch->batch.shapes.data();
+    *count = batch->batch.shapes.size();
+    *values = batch->batch.values;
+  });
+}
+
+vb_status vb_batch_pixels(const vb_batch* batch, size_t index, const uint8_t** pixels, size_t* size) {
+  return guarded({batch, pixels, size}, [&] {
+    if (index >= batch->batch.images.size()) vb::fail(VB_INVALID_ARGUMENT, "The batch has no image ", index, ".");
+    *pixels = batch->batch.images[index].tiles.get();
+    *size = batch->batch.images[index].size;
+  });
+}
+
+vb_status vb_encode(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity) {
+  return encode(encoder, batch, rows, capacity, nullptr);
+}
+
+vb_status vb_encode_device(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
+                           void* stream) {
+  const vb::OnDevice device{rows, stream};
+  return encode(encoder, batch, rows, capacity, &device);
+}
+
+vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* shape, char* text, size_t capacity,
+                              size_t* needed) {
+  return guarded({encoder, shape, needed},
+                 [&] { give(vb::placeholder_text(encoder->bundle->manifest().text, *shape), text, capacity, needed); });
+}
+
+vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const vb_shape* shapes, size_t count,
+                           char* text, size_t capacity, size_t* needed) {
+  return guarded({encoder, prompt, needed}, [&] {
+    vb::require_room("shapes", shapes, count, count);
+    give(vb::expand_prompt(encoder->bundle->manifest().text, prompt, shapes, count), text, capacity, needed);
+  });
+}
+
+vb_status vb_stitch(const vb_encoder* encoder, const vb_stitch_arguments* arguments) {
+  return guarded({encoder, arguments}, [&] { vb::stitch(encoder->bundle->manifest(), *arguments); });
+}

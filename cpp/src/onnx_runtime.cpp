@@ -1,0 +1,103 @@
+// The cpu and cuda backends.
+#include <onnxruntime_cxx_api.h>
+
+#include <future>
+#include <set>
+
+#include "backend.hpp"
+#include "error.hpp"
+
+namespace vb {
+namespace {
+
+// Input values in one pass. On a CPU more than one 512 x 512 tile is no faster, and only takes more memory.
+constexpr int64_t kCpuBatchValues = 1 << 20, kGpuBatchValues = 24 << 20;
+
+class OnnxRuntime : public Backend {
+ public:
+  OnnxRuntime(const Bundle& bundle, const Variant& variant, int device, size_t threads)
+      : input_(bundle.manifest().input), output_(bundle.manifest().output), on_gpu_(device >= 0) {
+    environment_.DisableTelemetryEvents();
+    Ort::SessionOptions options;
+    options.SetIntraOpNumThreads(int(threads)).DisableMemPattern();
+    // As the Python runtime sets them.
+    for (const char* entry : {"session.force_spinning_stop", "session.x64quantprecision", "session.disable_quant_qdq"})
+      options.AddConfigEntry(entry, "1");
+    if (on_gpu_) {
+      Ort::CUDAProviderOptions cuda;
+      cuda.Update({{"device_id", std::to_string(device)}, {"use_tf32", "0"}});  // TF32 would miss the FP32 gate
+      options.AppendExecutionProvider_CUDA_V2(*cuda).AddConfigEntry("session.record_ep_graph_assignment_info", "1");
+    }
+    session_ = Ort::Session(environment_, bundle.checked(variant.runtime_graph).c_str(), options);
+    if (on_gpu_) refuse_cpu();
+  }
+
+  int64_t max_batch(const Shape& item) const override {
+    return std::max<int64_t>((on_gpu_ ? kGpuBatchValues : kCpuBatchValues) / volume(item), 1);
+  }
+
+  void run(const Pass& pass) const override {
+    try {
+      const auto host = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
+      auto tensor = [&](const auto* data, const Shape& shape) {
+        using Element = std::remove_const_t<std::remove_pointer_t<decltype(data)>>;
+        return Ort::Value::CreateTensor(host, const_cast<Element*>(data), volume(shape), shape.data(), shape.size());
+      };
+      std::vector<const char*> names{input_.c_str()};
+      std::vector<Ort::Value> inputs;
+      inputs.push_back(tensor(pass.pixels, pass.shape));
+      for (const Table& table : pass.tables) {
+        names.push_back(table.name.c_str());
+        inputs.push_back(tensor(table.values.data(), table.shape));
+      }
+      const char* output = output_.c_str();
+      Ort::Value rows = tensor(pass.rows, pass.rows_shape);
+      session_.Run(Ort::RunOptions{nullptr}, names.data(), inputs.data(), inputs.size(), &output, &rows, 1);
+    } catch (const Ort::Exception& error) {
+      fail(VB_BACKEND_FAILED, "ONNX Runtime failed: ", error.what());
+    }
+  }
+
+  void upload(const float*, size_t, const OnDevice&) const override {
+    fail(VB_UNAVAILABLE, "Only the tensorrt backend writes into GPU memory, and this is ", name, ".");
+  }
+
+ private:
+  // Asked for CUDA, ONNX Runtime puts on the CPU whatever it cannot run there.
+  void refuse_cpu() const {
+    const std::set<std::string> heavy{
+        "MatMul", "Gemm", "Conv", "Attention", "MultiHeadAttention", "LayerNormalization"};
+    for (const auto& part : session_.GetEpGraphAssignmentInfo())
+      for (const auto& node : part.GetNodes())
+        if (part.GetEpName() != "CUDAExecutionProvider" && heavy.count(node.GetOperatorType()))
+          fail(VB_UNAVAILABLE, "This ONNX Runtime would run ", node.GetOperatorType(), " on the CPU. Upgrade it.");
+  }
+
+  std::string input_, output_;
+  bool on_gpu_;
+  Ort::Env environment_{ORT_LOGGING_LEVEL_FATAL, "visionbridge"};  // its errors reach us as exceptions
+  mutable Ort::Session session_{nullptr};
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_onnx_runtime(const Bundle& bundle, const std::string& precision, int device,
+                                           size_t threads) {
+  const Variant& variant = bundle.manifest().variants.at(precision);
+  // The weights' checksum is compared while they load. Damage outranks the loader's own error.
+  auto check = std::async(std::launch::async, [&] { bundle.checked(variant.weights); });
+  std::unique_ptr<Backend> backend;
+  try {
+    backend = std::make_unique<OnnxRuntime>(bundle, variant, device, threads);
+  } catch (const Ort::Exception& error) {
+    check.get();
+    fail(VB_UNAVAILABLE, "ONNX Runtime cannot load the graph: ", error.what());
+  }
+  check.get();
+  backend->name = device < 0 ? "cpu" : "cuda";
+  backend->precision = precision;
+  if (device >= 0 || precision != "fp32") prove(bundle, *backend);  // integer kernels differ between processors
+  return backend;
+}
+
+}  // namespace vb

@@ -1,0 +1,157 @@
+// Runs the bundle's probes against the gate on rows.
+#include <cmath>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "backend.hpp"
+#include "error.hpp"
+
+namespace vb {
+namespace {
+
+class Safetensors {
+ public:
+  explicit Safetensors(std::string file) : file_(std::move(file)) {
+    uint64_t length = 0;
+    if (file_.size() >= 8) std::memcpy(&length, file_.data(), 8);
+    if (file_.size() < 8 || length > file_.size() - 8) throw std::out_of_range("its header is too long");
+    header = nlohmann::json::parse(file_.substr(8, length));
+    start_ = 8 + length;
+  }
+
+  template <class T>
+  std::vector<T> read(const std::string& name, Shape& shape) const {
+    shape = header.at(name).at("shape").get<Shape>();
+    const auto [begin, end] = header.at(name).at("data_offsets").get<std::pair<size_t, size_t>>();
+    double bytes = sizeof(T);
+    for (int64_t length : shape) bytes *= double(std::max<int64_t>(length, 0));
+    if (shape.empty() || begin >= end || end > file_.size() - start_ || bytes != double(end - begin))
+      throw std::out_of_range(name + " does not fit the file");
+    std::vector<T> values(volume(shape));
+    std::memcpy(values.data(), file_.data() + start_ + begin, end - begin);
+    return values;
+  }
+
+  nlohmann::json header;
+
+ private:
+  std::string file_;
+  size_t start_;
+};
+
+struct Probe {
+  Shape shape, rows_shape;
+  std::vector<uint8_t> pixels;
+  std::vector<int64_t> tokens;
+  std::vector<float> rows;
+  std::vector<Table> tables;
+};
+
+std::vector<Probe> read_probes(const Bundle& bundle) {
+  std::string bytes = bundle.read(bundle.manifest().probes);
+  std::vector<Probe> probes;
+  try {
+    const Safetensors file(std::move(bytes));
+    for (std::string prefix = "0."; file.header.contains(prefix + "inputs");
+         prefix = std::to_string(probes.size()) + ".") {
+      Probe& probe = probes.emplace_back();
+      Shape kept;
+      probe.pixels = file.read<uint8_t>(prefix + "inputs", probe.shape);
+      probe.tokens = file.read<int64_t>(prefix + "tokens", kept);
+      probe.rows = file.read<float>(prefix + "rows", probe.rows_shape);
+      const bool ordered = std::is_sorted(probe.tokens.begin(), probe.tokens.end()) && probe.tokens[0] >= 0 &&
+                           probe.tokens.back() < 1 << 20;
+      if (!ordered ||
+          probe.rows_shape != Shape{probe.shape[0], int64_t(probe.tokens.size()), bundle.manifest().hidden_size})
+        throw std::out_of_range("its rows do not fit its inputs");
+      for (const char* name : {"cells", "members", "slots", "instruction"}) {
+        if (!file.header.contains(prefix + name)) continue;
+        Table& table = probe.tables.emplace_back(Table{name, {}, {}});
+        table.values = file.read<int32_t>(prefix + name, table.shape);
+      }
+    }
+  } catch (const std::exception& error) {
+    bundle.damaged(bundle.manifest().probes + " is not valid (" + error.what() + ")");
+  }
+  return probes;
+}
+
+// The limits are those of bundle/limits.py. Each comparison is written so that NaN fails it.
+class Gate {
+ public:
+  explicit Gate(const Backend& backend)
+      : backend_(backend), lossy_(backend.precision == "int8" || backend.precision == "fp8") {}
+
+  void add(const float* ours, const float* expected, const std::vector<int64_t>& tokens, int64_t hidden) {
+    double our_total = 0, their_total = 0;
+    for (int64_t token : tokens) {
+      double product = 0, our_square = 0, their_square = 0, distance = 0;
+      for (const float *value = ours + token * hidden, *end = value + hidden; value < end; ++value, ++expected) {
+        product += double(*value) * *expected;
+        our_square += double(*value) * *value;
+        their_square += double(*expected) * *expected;
+        distance += std::pow(double(*value) - *expected, 2);
+      }
+      const double cosine = distance == 0 ? 1 : product / std::sqrt(our_square * their_square);
+      if (backend_.precision == "fp32")
+        require(std::sqrt(distance) <= 1e-4 * std::sqrt(their_square), "a token's relative error");
+      require(cosine >= (lossy_ ? 0.90 : 0.99), "the worst cosine");
+      cosines_ += cosine;
+      ++count_;
+      our_total += our_square;
+      their_total += their_square;
+    }
+    require(std::abs(std::sqrt(our_total) - std::sqrt(their_total)) <= (lossy_ ? 0.03 : 0.01) * std::sqrt(their_total),
+            "the norm");
+  }
+
+  void finish() const {
+    if (!count_) fail(VB_GATE_FAILED, "None of the bundle's probes fits this engine, so it cannot be checked.");
+    require(cosines_ / count_ >= (lossy_ ? 0.99 : 0.9995), "the mean cosine");
+  }
+
+ private:
+  void require(bool holds, const char* measure) const {
+    if (!holds)
+      fail(VB_GATE_FAILED, "The ", backend_.name, " backend will not serve in ", backend_.precision,
+           ", since it does not match PyTorch: ", measure, " is outside its gate.");
+  }
+
+  const Backend& backend_;
+  bool lossy_;
+  double cosines_ = 0, count_ = 0;
+};
+
+}  // namespace
+
+void prove(const Bundle& bundle, const Backend& backend) {
+  Gate gate(backend);
+  const int64_t hidden = bundle.manifest().hidden_size;
+  for (const Probe& probe : read_probes(bundle)) {
+    const Shape item(probe.shape.begin() + 1, probe.shape.end());
+    const int64_t count = probe.shape[0], limit = backend.max_batch(item), tokens = probe.tokens.back() + 1,
+                  size = volume(item);
+    auto run = [&](const std::vector<int64_t>& order) {
+      if (int64_t(order.size()) > limit) return;
+      std::vector<uint8_t> pixels;
+      for (int64_t index : order)
+        pixels.insert(pixels.end(), &probe.pixels[index * size], &probe.pixels[index * size] + size);
+      std::vector<float> rows(order.size() * tokens * hidden);
+      Shape shape = probe.shape;
+      shape[0] = int64_t(order.size());
+      backend.run({pixels.data(), shape, probe.tables, rows.data(), {shape[0], tokens, hidden}});
+      for (size_t place = 0; place < order.size(); ++place)
+        gate.add(&rows[place * tokens * hidden], &probe.rows[order[place] * probe.tokens.size() * hidden], probe.tokens,
+                 hidden);
+    };
+    for (int64_t index = 0; index < count; ++index) run({index});
+    if (backend.name == "cpu" || !limit) continue;
+    // Engines have been right at one batch size and wrong at another.
+    std::vector<int64_t> full(limit);
+    for (int64_t index = 0; index < limit; ++index) full[index] = index % count;
+    for (const std::vector<int64_t>& order : {{0, 0}, {0, count - 1}, {count - 1, 0}, full}) run(order);
+  }
+  gate.finish();
+}
+
+}  // namespace vb

@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.21)
+project(consumer C CXX)
+find_package(visionbridge 0.1 REQUIRED)
+add_executable(from_cpp main.cpp)
+add_executable(from_c main.c)
+set_target_properties(from_c PROPERTIES C_STANDARD 99 LINKER_LANGUAGE CXX)
+target_link_libraries(from_cpp PRIVATE visionbridge::visionbridge)
+target_link_libraries(from_c PRIVATE visionbridge::visionbridge)

@@ -1,0 +1,55 @@
+"""Builds the C++ runtime, runs its test driver, and holds the answers to Python's."""
+
+import json
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from visionbridge.bundle.gates import compare_pixels, token_errors
+from visionbridge.runtime import load_image
+from visionbridge.runtime.tiling import make_tiles
+
+ROOT = Path(__file__).parents[1]
+OK, INVALID_ARGUMENT, BAD_BUNDLE, NEWER_FORMAT, BAD_IMAGE, TOO_SMALL, UNAVAILABLE, GATE_FAILED, NOT_FINITE = range(9)
+BUILDS = {
+    "release": [],
+    "sanitized": ["-DVISIONBRIDGE_SANITIZE=ON", "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS=-Og"],
+}
+
+
+@cache
+def built(kind):
+    folder, environment = ROOT / "build" / kind, {"VISIONBRIDGE_DEPS": str(ROOT / "build" / "deps"), **os.environ}
+    subprocess.run(
+        [ROOT / "scripts/build-cpp", folder, "-DVISIONBRIDGE_TESTS=ON", *BUILDS[kind]], check=True, env=environment
+    )
+    return folder
+
+
+def drive(kind, folder, *sessions):
+    """A crash, a leak or undefined behaviour fails the test."""
+    (folder / "requests.json").write_text(json.dumps(sessions, default=str))
+    command = [built(kind) / "visionbridge-driver", folder / "requests.json", folder / "answers.json"]
+    subprocess.run(command, check=True, env={**os.environ, "ASAN_OPTIONS": "allocator_may_return_null=1"})
+    return json.loads((folder / "answers.json").read_text())
+
+
+def request_for(folder, files, name="out", **settings):
+    for index, file in enumerate(files):
+        (folder / f"{name}-{index}").write_bytes(file)
+    return {"images": [{"path": folder / f"{name}-{i}"} for i in range(len(files))], "out": folder / name, **settings}
+
+
+def assert_same_images(encoder, files, options, features, request, answer):
+    assert answer["shapes"] == [[len(image.embeddings), *image.grid] for image in features]
+    for index, image in enumerate(map(load_image, files)):
+        expected = make_tiles(image, options.plan(encoder.manifest, *image.size))
+        pixels = np.fromfile(f"{request['out']}.pixels{index}", np.uint8).reshape(expected.shape)
+        assert compare_pixels([(pixels, expected)]).failures == (), index
+    layers = [rows for f in features for rows in (f.embeddings, *(() if f.deepstack is None else f.deepstack))]
+    rows = np.fromfile(f"{request['out']}.rows", np.float32).reshape(-1, encoder.hidden_size)
+    cosines, errors = token_errors(rows, np.concatenate(layers))
+    assert cosines.mean() >= 0.9999 and errors.max() < 0.01
