@@ -10,3 +10,5 @@ use_environment() {
     cp pyproject.toml "$folder/installed-$extras"
   fi
 }
+
+TEST_EXTRAS=cpu,export,rtx,timm,align,heic,serve,dev

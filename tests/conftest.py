@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from hypothesis import settings
 from support import pictures
 from tiny import MODELS
 
+from visionbridge.cli import app
 from visionbridge.engines.gpu import find_gpu
 from visionbridge.export import export_model
 
@@ -49,7 +51,7 @@ def exported(tmp_path_factory, calibration):
     """A tiny model by name, saved and exported once. Tests must not change it."""
 
     @cache
-    def make(name, precision="fp16"):
+    def make(name, precision="fp16,bf16,int8,fp8"):
         folder = tmp_path_factory.mktemp(name)
         model, processor = MODELS[name]()
         model.save_pretrained(folder / "checkpoint")
@@ -62,15 +64,38 @@ def exported(tmp_path_factory, calibration):
 
 @pytest.fixture(scope="session", params=MODELS)
 def family(request, exported):
-    return exported(request.param, "fp16,bf16,int8,fp8")
+    return exported(request.param)
 
 
 @pytest.fixture(scope="session")
 def tiled(exported):
-    return exported("idefics3")
+    return exported("idefics3", "fp16")
 
 
 @pytest.fixture
 def bundle(tiled, tmp_path):
     """A copy that the test may change."""
     return shutil.copytree(tiled.bundle, tmp_path / "bundle")
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def run(monkeypatch, capfd, tmp_path):
+    """Runs a command in a folder that has photo.png. An error that would be a traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+    pictures((120, 90))[0].save("photo.png")
+
+    def run(*arguments, entry=app.main):
+        monkeypatch.setattr(sys, "argv", ["visionbridge", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            entry()
+        return Done(exit.value.code or 0, *capfd.readouterr())
+
+    return run

@@ -1,6 +1,7 @@
 """Images and comparisons that many tests use."""
 
 import io
+import time
 
 import numpy as np
 from PIL import Image
@@ -27,3 +28,14 @@ def pictures(*sizes):
 def relative_error(ours, reference):
     assert ours.shape == reference.shape
     return np.linalg.norm(ours - reference) / np.linalg.norm(reference)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

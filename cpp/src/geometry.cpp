@@ -47,6 +47,7 @@ struct Planner {
       if (size.area() > kMostPaddedPixels) too_thin("which pads it to a square");
       plan.steps.push_back(Pad{size, *rule.square_fill});
     }
+    const Size given = size;
     if (const int64_t edge = rule.shorter_edge) {
       const auto other = int64_t(ratio(edge * longer(size), shorter(size)));
       size = size.width <= size.height ? Size{edge, other} : Size{other, edge};
@@ -57,8 +58,12 @@ struct Planner {
       const double margin = std::max<int64_t>(length - kept, 0) / 2.0;
       return Span{length, int64_t(rule.even_crop ? std::nearbyint(margin) : margin), std::min(length, kept)};
     };
-    plan.steps.insert(plan.steps.end(),
-                      {Resize{centre(size.width, tile.width), centre(size.height, tile.height)}, Pad{tile, {}}, Cut{}});
+    Span x = centre(size.width, tile.width), y = centre(size.height, tile.height);
+    if (rule.tall_first && given.height - size.height > 2 * std::max<int64_t>(given.width - size.width, 0)) {
+      plan.steps.push_back(Resize{{given.width, 0, given.width}, y});
+      y = {y.kept, 0, y.kept};
+    }
+    plan.steps.insert(plan.steps.end(), {Resize{x, y}, Pad{tile, {}}, Cut{}});
     return plan;
   }
 

@@ -76,6 +76,7 @@ FixedSize parse_fixed(Record& record) {
     rule.shorter_edge = record.positive("resize");
   if (record.has("square_fill")) rule.square_fill = record["square_fill"].get<Colour>();
   rule.even_crop = record.get("even_crop", false);
+  rule.tall_first = record.get("tall_first", false);
   return rule;
 }
 

@@ -25,7 +25,7 @@ struct FixedSize {
   int64_t shorter_edge;
   Size size;
   std::optional<Colour> square_fill;
-  bool even_crop;
+  bool even_crop, tall_first;
 };
 struct Tiles {
   int64_t longest_edge, edge_limit;

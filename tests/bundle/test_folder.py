@@ -60,7 +60,7 @@ def test_a_damaged_file_is_named(bundle, name, damage, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2, novelty=1), "format version 2.*Upgrade"),
+        (lambda m: m.update(format_version=3, novelty=1), "format version 3.*Upgrade"),
         (lambda m: m.update(format="other"), "not a bundle"),
         (lambda m: m.pop("hidden_size"), "damaged.*hidden_size"),
         (lambda m: m["geometry"].update(flip=True), "damaged.*flip"),

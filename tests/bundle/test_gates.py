@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from visionbridge import GateError
+from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_pixels, compare_rows
 from visionbridge.bundle.limits import enforce, has_margin
 from visionbridge.bundle.probes import Probe, check_probes
@@ -76,6 +77,6 @@ def test_pixels():
 )
 def test_probes_catch_a_tower_that_is_wrong_at_some_batches(run):
     inputs = ROWS[:300].reshape(3, 100, 64)
-    cases = [Probe.sample(inputs, inputs)]
-    assert check_probes(cases, lambda batch: batch, "fp16", lambda item: 16).passed
-    assert not check_probes(cases, run, "fp16", lambda item: 16).passed
+    cases = [Probe.sample(Batch(inputs), inputs)]
+    assert check_probes(cases, lambda batch: batch.items, "fp16", lambda item: 16).passed
+    assert not check_probes(cases, lambda batch: run(batch.items), "fp16", lambda item: 16).passed

@@ -3,14 +3,11 @@ import subprocess
 import sys
 
 import pytest
+from support import contents
 
 from visionbridge import VisionBridgeError
 from visionbridge.bundle import writing
 from visionbridge.bundle.writing import replacing, staging
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def write(out, force=True):

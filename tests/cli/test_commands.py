@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -17,30 +16,7 @@ from visionbridge.bench import random_models
 from visionbridge.cli import app
 from visionbridge.engines import library
 
-COMMANDS = ["export", "build", "verify", "encode", "chat", "inspect", "bench"]
-
-
-@dataclass
-class Done:
-    code: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def run(monkeypatch, capfd, tmp_path):
-    """Runs a command in a folder that has photo.png. An error that would be a traceback fails the test."""
-    monkeypatch.chdir(tmp_path)
-    pictures((120, 90))[0].save("photo.png")
-
-    def run(*arguments, entry=app.main):
-        monkeypatch.setattr(sys, "argv", ["visionbridge", *map(str, arguments)])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            entry()
-        return Done(exit.value.code or 0, *capfd.readouterr())
-
-    return run
+COMMANDS = ["export", "build", "verify", "encode", "chat", "inspect", "bench", "align", "serve", "triton"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -17,7 +17,6 @@ from visionbridge.bundle.writing import seal
 from visionbridge.engines.gpu import find_gpu
 
 (PHOTO,) = pictures((40, 30))
-ALL = "fp16,bf16,int8,fp8"
 
 
 def leaves(value, path=()):
@@ -88,7 +87,7 @@ def test_a_damaged_bundle_names_its_cause(tiled, drive, tmp_path):
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3-vl", "llava-onevision", "idefics2"])
 def test_a_manifest_with_any_one_value_changed(name, exported, drive, tmp_path):
-    source, request, sessions = exported(name, ALL).bundle, request_for(tmp_path, [encoded(PHOTO)]), []
+    source, request, sessions = exported(name).bundle, request_for(tmp_path, [encoded(PHOTO)]), []
     manifest = json.loads((source / "bundle.json").read_text())
     paths = list(leaves({key: manifest[key] for key in ("geometry", "output", "hidden_size", "deepstack")}))[:-1]
     for index, path in enumerate(path for path in paths if len(path) < 4 or path[2] == 0):
@@ -101,7 +100,7 @@ def test_a_manifest_with_any_one_value_changed(name, exported, drive, tmp_path):
 
 
 def test_a_variant_that_fails_its_probes_does_not_serve(exported, drive, tmp_path):
-    opened = Bundle.open(shutil.copytree(exported("idefics3", ALL).bundle, tmp_path / "bundle"))
+    opened = Bundle.open(shutil.copytree(exported("idefics3").bundle, tmp_path / "bundle"))
     (case,) = Probes.load(opened.checked(opened.manifest.probes)).cases
     Probes([Probe(case.batch, case.tokens, case.rows * 1.05)]).save(opened.folder / opened.manifest.probes)
     seal(opened.folder, opened.manifest)
@@ -123,5 +122,5 @@ def test_nothing_falls_back_silently(tiled, exported, drive, tmp_path):
     assert [answer["status"] for answer in refused] == [UNAVAILABLE] * 4 + [INVALID_ARGUMENT]
     assert chosen["backend"] == "cpu" and "No GPU" in chosen["passed_over"]
     request = request_for(tmp_path, [encoded(PHOTO)])
-    (answer,) = drive({"bundle": exported("instructblip", ALL).bundle, "encode": [request]})
+    (answer,) = drive({"bundle": exported("instructblip").bundle, "encode": [request]})
     assert "depend on the question" in answer["encode"][0]["message"]

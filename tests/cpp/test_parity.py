@@ -6,10 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from native import BAD_IMAGE, INVALID_ARGUMENT, TOO_SMALL, UNAVAILABLE, assert_same_images, request_for
+from parts import save_encoder
 from PIL import Image, PngImagePlugin
 from support import encoded, pictures, with_orientation
 
 from visionbridge import Bridge, Encoder, ImageFeatures, VisionBridgeError
+from visionbridge.export import export_parts
+from visionbridge.export.projectors import Linear, save_projector
 from visionbridge.runtime.jobs import Options
 from visionbridge.runtime.prompts import image_text
 
@@ -95,6 +98,16 @@ def test_the_decoding_policy_is_pythons(exported, drive, tmp_path):
     assert_same_images(encoder, files, Options(), encoder.encode(files), request, answer["encode"][0])
 
 
+def test_timms_order_of_resizing_and_its_crop(drive, tmp_path):
+    save_encoder(tmp_path / "e", "timm")
+    save_projector(Linear(32, 16), tmp_path / "p")
+    bundle = export_parts(tmp_path / "e", tmp_path / "p", None, tmp_path / "b", [], engine=False).folder
+    files = [encoded(image) for image in pictures((150, 411), (411, 150), (50, 60))]
+    encoder, request = Encoder.load(bundle, "cpu"), request_for(tmp_path, files)
+    (answer,) = drive({"bundle": bundle, "encode": [request]})
+    assert_same_images(encoder, files, Options(), encoder.encode(files), request, answer["encode"][0])
+
+
 def test_rgb_pixels_with_a_stride_a_large_image_and_no_images(tiled, drive, tmp_path):
     images, encoder = pictures((37, 21), (2400, 1500)), Encoder.load(tiled.bundle, "cpu")
     padded = np.pad(np.asarray(images[0]).reshape(21, -1), ((0, 0), (0, 5))).tobytes()[:-5]
@@ -110,7 +123,7 @@ def test_int8_and_a_bundle_of_the_first_format(exported, drive, tmp_path):
     files = [encoded(image) for image in pictures((90, 60))]
     request = request_for(tmp_path, files)
     released = Path(__file__).parents[1] / "bundle/released/format-1"
-    for bundle, precision in (exported("qwen2.5-vl", "fp16,bf16,int8,fp8").bundle, "int8"), (released, "fp32"):
+    for bundle, precision in (exported("qwen2.5-vl").bundle, "int8"), (released, "fp32"):
         (answer,) = drive({"bundle": bundle, "precision": precision, "encode": [request]})
         (expected,) = Encoder.load(bundle, "cpu", precision).encode(files)
         rows = np.fromfile(tmp_path / "out.rows", np.float32).reshape(expected.embeddings.shape)

@@ -44,7 +44,7 @@ def test_feature_layers_and_strategies(kind, layer, strategy, rows, layers, tmp_
     model, processor = random_models.llava(ENCODER, HIDDEN, kind, layer, strategy)
     bundle = export(model, tmp_path, processor)
     assert error_of(bundle, model, processor) < 1e-4
-    assert bundle.manifest.rows_per_tile == rows
+    assert bundle.manifest.rows_per_item == rows
     assert sum(".layers." in tap.module and tap.side == "output" for tap in bundle.manifest.taps) == layers
 
 
@@ -107,7 +107,7 @@ def test_a_checkpoints_own_code_is_never_run_unasked(checkpoint, tmp_path):
     with pytest.raises(VisionBridgeError, match="--trust-remote-code"):
         export(checkpoint, tmp_path)
     edit_json(checkpoint / "config.json", lambda c: c.update(model_type="custom"))
-    with pytest.raises(VisionBridgeError, match=r"'custom' is not supported.*idefics3, smolvlm, llava"):
+    with pytest.raises(VisionBridgeError, match=r"'custom' is not supported.*idefics3.*llava.*smolvlm"):
         export(checkpoint, tmp_path)
     assert not (tmp_path / "ran").exists()
 

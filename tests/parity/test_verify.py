@@ -31,7 +31,7 @@ def verify(bundle, images=IMAGES, **options):
 
 @pytest.fixture
 def llava(exported):
-    return exported("llava-clip")
+    return exported("llava-clip", "fp16")
 
 
 def planted(source, tmp_path, precision, change):

@@ -42,6 +42,7 @@ PROCESSORS = {
     "squared": fixed("Llava", {"shortest_edge": 32}, 32, do_pad=True),
     "siglip": fixed("Siglip", {"height": 32, "width": 48}),
     "bilinear": fixed("ViT", {"height": 32, "width": 32}),
+    "pillow": (transformers.CLIPImageProcessorPil(size={"shortest_edge": 37}, crop_size=32), fixed_size),
 }
 EDGES = st.one_of(st.integers(1, 40), st.integers(1, 700))
 

@@ -58,8 +58,9 @@ def test_the_first_frame_is_taken():
         (encoded(PHOTO, "JPEG")[:-200], "truncated"),
         (Image.new("F", (2, 2)), "no known range"),
         (Image.new("RGB", (0, 2)), "no pixels"),
-        (np.zeros((3, 8, 8), np.uint8), r"\[3, 8, 8\]"),
-        (np.zeros((8, 8, 3)), "float64"),
+        (np.zeros((3, 8, 8), np.uint8), r"\[3, 8, 8\].*channels seem to come first"),
+        (np.zeros((8, 8, 3)), "float64.*range is not known"),
+        (np.zeros((8, 8, 4), np.uint8), "transparent pixels"),
         (None, "NoneType"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -83,6 +84,9 @@ def test_folders_are_searched_for_images_alone(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert find_images([tmp_path, tmp_path / "b.JPG"]) == [tmp_path / "a/b.png", tmp_path / "b.JPG"]
+    (tmp_path / "a/linked").symlink_to(tmp_path / ".cache")
+    (tmp_path / "a/circle").symlink_to(tmp_path / "a")
+    assert find_images([tmp_path / "a"]) == [tmp_path / "a/b.png", tmp_path / "a/linked/c.png"]
     (tmp_path / "empty").mkdir()
     with pytest.raises(VisionBridgeError, match="holds no images"):
         find_images([tmp_path / "empty"])

@@ -64,7 +64,8 @@ def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
 def _table_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
     """The header is the first row that names the image column and another, with whichever delimiter shows that."""
     for delimiter in ",;\t|":
-        rows, header = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), None
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+        header = None
         try:
             for row in rows:
                 if header is None:
@@ -74,7 +75,8 @@ def _table_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
                 elif any(cell.strip() for cell in row):
                     yield f"line {rows.line_num}", dict(zip(header, row + [""] * len(header), strict=False))
         except csv.Error as error:
-            raise VisionBridgeError(f"{file}, line {rows.line_num}: {error}.") from error
+            if header is not None:
+                raise VisionBridgeError(f"{file}, line {rows.line_num}: a quote is misplaced ({error}).") from error
         if header is not None:
             return
     raise VisionBridgeError(f"{file} has no header with a file_name column and a column of captions.")

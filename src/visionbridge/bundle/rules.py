@@ -22,6 +22,8 @@ class FixedSize(_Rule, frozen=True, tag="fixed"):
     square_fill: tuple[int, int, int] | None = None
     even_crop: bool = False
     """A margin that is not whole is rounded to even, as torchvision does, rather than down."""
+    tall_first: bool = False
+    """The height is resampled first if it shrinks, and by over twice as many pixels as the width, as in Pillow 13."""
 
 
 class Tiles(_Rule, frozen=True, tag="tiles"):

@@ -40,16 +40,32 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise VisionBridgeError(f"Cannot write {path}: it exists and is not a regular file.")
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    with _workplace(target) as partial:
+        partial.touch()
+        yield partial
+        _flush(partial)
+        partial.replace(target)
+
+
+@contextmanager
+def _workplace(target: Path) -> Iterator[Path]:
+    """A path to make, in a hidden folder beside `target`. That goes with the block, or after a kill with the next."""
     with naming_failure(target):
         target.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(target.parent, glob.escape(target.name))
+        work = Path(tempfile.mkdtemp(prefix=f".{target.name}.partial-", dir=target.parent))
         try:
-            partial.touch()  # so that a place that cannot be written is known before the work is done
-            yield partial
-            _flush(partial)
-            partial.replace(target)
+            with FileLock(work / "lock"):
+                yield work / "new"
         finally:
-            partial.unlink(missing_ok=True)
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def remove_abandoned(folder: Path, pattern: str) -> None:
+    """Delete what killed writers of these names left. A running one holds its lock from before it makes `new`."""
+    for new in list(folder.glob(f".{pattern}.partial-*/new")):
+        with suppress(OSError), FileLock(new.parent / "lock", timeout=0):
+            shutil.rmtree(new.parent)
 
 
 def write_file(path: PathLike, data: bytes | memoryview) -> None:
@@ -92,25 +108,17 @@ def staging(out: PathLike, force: bool) -> Iterator[Path]:
     target = Path(out).resolve()
     with naming_failure(target):
         _replaceable_files(target, force)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f".{target.name}.partial-"
-        _remove_abandoned(target.parent, prefix)
-        work = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
-    try:
-        with naming_failure(target), FileLock(work / "lock"):
-            folder = work / "bundle"
-            folder.mkdir()
-            yield folder
-            # Again, since another export may have finished meanwhile.
-            if old := _replaceable_files(target, force):
-                _keep_foreign_files(target, folder, old)
-                swap(folder, target)
-            else:
-                with suppress(FileNotFoundError):
-                    target.rmdir()
-                folder.rename(target)
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
+    with _workplace(target) as folder:
+        folder.mkdir()
+        yield folder
+        # Again, since another export may have finished meanwhile.
+        if old := _replaceable_files(target, force):
+            _keep_foreign_files(target, folder, old)
+            swap(folder, target)
+        else:
+            with suppress(FileNotFoundError):
+                target.rmdir()
+            folder.rename(target)
 
 
 def _replaceable_files(target: Path, force: bool) -> set[str]:
@@ -138,13 +146,6 @@ def _keep_foreign_files(old: Path, new: Path, ours: set[str]) -> None:
             shutil.copytree(path, new / path.name, symlinks=True)
         else:
             shutil.copy2(path, new / path.name, follow_symlinks=False)
-
-
-def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """Delete what killed exports left. A running export holds its lock from before it makes `bundle`."""
-    for staged in parent.glob(f"{glob.escape(prefix)}*/bundle"):
-        with suppress(OSError), FileLock(staged.parent / "lock", timeout=0):
-            shutil.rmtree(staged.parent)
 
 
 def swap(new: Path, old: Path) -> None:

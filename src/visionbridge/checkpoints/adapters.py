@@ -91,6 +91,17 @@ class Adapter:
                 value = torch.empty(0)
             self._set(parameter, module, value)
 
+    def tuned_table(self, module: str, stored: Callable[[], Tensor]) -> Tensor | None:
+        """The LLM's embedding table, whose module has this last name, if the adapter changes it."""
+        names = {key: key.rpartition(f".{module}.")[2] for key in self.weights if f".{module}." in key}
+        names = {key: name for key, name in names.items() if not is_tower_key(key)}
+        if not names:
+            return None
+        saved = [self.weights[key] for key, name in names.items() if plain_name(name) == "weight"]
+        table = nn.Embedding.from_pretrained((saved[0] if saved else stored()).float().clone())
+        self.merge(table, names.get)
+        return table.weight
+
     def _find(self, parameters: Mapping[str, Tensor], name: str, key: str) -> Tensor:
         if (parameter := parameters.get(plain_name(name))) is None or not parameter.is_floating_point():
             raise VisionBridgeError(f"The adapter {self.location} has {key}, which matches no weight of the model.")

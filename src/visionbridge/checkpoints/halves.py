@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from visionbridge.bundle.probes import EmbeddingSample
+from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.checkpoints.tensors import Tensors
 from visionbridge.errors import VisionBridgeError
@@ -24,7 +25,8 @@ class Tower(NamedTuple):
     embedding_scale: float
 
 
-def load_tower(checkpoint: Checkpoint, modules: Collection[str]) -> Tower:
+def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
+    """`adapter` is applied only to the sample of the embedding table."""
     config, tensors = checkpoint.config(), Tensors(checkpoint)
     if hasattr(config, "quantization_config"):
         del config.quantization_config  # as a rule only the LLM is quantized; a quantized tower is refused below
@@ -45,14 +47,14 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str]) -> Tower:
     _refuse(checkpoint, "lacks", report["missing_keys"])
     _refuse(checkpoint, "has no place in its model for", report["unexpected_keys"])
 
-    return Tower(model.eval(), _read_embedding(checkpoint, tensors, whole, state), _scale(whole))
+    return Tower(model.eval(), _read_embedding(checkpoint, tensors, whole, state, adapter), _scale(whole))
 
 
-def sample_embedding(checkpoint: Checkpoint) -> tuple[EmbeddingSample, float]:
+def sample_embedding(checkpoint: Checkpoint, adapter: Adapter | None) -> tuple[EmbeddingSample, float]:
     """A few rows of an LLM's embedding table, and what it multiplies them by. Nothing else is read."""
     with checkpoint.reading("the language model"), _quiet():
         whole = _empty(checkpoint.config())
-    return _read_embedding(checkpoint, Tensors(checkpoint), whole, ()), _scale(whole)
+    return _read_embedding(checkpoint, Tensors(checkpoint), whole, (), adapter), _scale(whole)
 
 
 def _empty(config: Any) -> Any:
@@ -71,20 +73,28 @@ def _class_of(config: Any) -> Any:
     raise VisionBridgeError(f"A {config.model_type} model does not generate text.")
 
 
-def _read_embedding(checkpoint: Checkpoint, tensors: Tensors, whole: Any, taken: Collection[str]) -> EmbeddingSample:
-    table = whole.get_input_embeddings()
-    leaf = next(name for name, module in whole.named_modules() if module is table).rpartition(".")[2]
+def _read_embedding(
+    checkpoint: Checkpoint, tensors: Tensors, whole: Any, taken: Collection[str], adapter: Adapter | None
+) -> EmbeddingSample:
+    table, leaf = whole.get_input_embeddings(), _table_name(whole)
     stored = [name for name in tensors.shards if f".{name}".endswith(f".{leaf}.weight") and name not in taken]
     _refuse(checkpoint, "lacks", [] if stored else [f"{leaf}.weight"])
     ids = _sampled_ids(table.num_embeddings)
-    return EmbeddingSample(ids, tensors.read_rows(stored[0], ids.tolist()).float().numpy())
+    tuned = None if adapter is None else adapter.tuned_table(leaf, lambda: tensors.read(stored[:1])[stored[0]])
+    rows = tensors.read_rows(stored[0], ids.tolist()) if tuned is None else tuned[ids.tolist()]
+    return EmbeddingSample(ids, rows.float().numpy())
+
+
+def _table_name(model: Any) -> str:
+    table = model.get_input_embeddings()
+    return str(next(name for name, module in model.named_modules() if module is table).rpartition(".")[2])
 
 
 def _scale(model: Any) -> float:
     return float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
 
 
-def copy_tower(model: Any, modules: Collection[str]) -> Tower:
+def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
     """What `load_tower` gives, from a loaded model, which is left as it is."""
     base = model.base_model
     dropped = {id(child): None for name, child in base.named_children() if name not in modules}
@@ -92,9 +102,11 @@ def copy_tower(model: Any, modules: Collection[str]) -> Tower:
     for module in tower.modules():
         if isinstance(getattr(module, "config", None), transformers.PreTrainedConfig):
             module.config._attn_implementation = "sdpa"
-    table = model.get_input_embeddings().weight
+    table = model.get_input_embeddings().weight.detach()
+    if adapter is not None and (tuned := adapter.tuned_table(_table_name(model), table.cpu)) is not None:
+        table = tuned
     ids = _sampled_ids(len(table))
-    return Tower(tower, EmbeddingSample(ids, table.detach()[ids.tolist()].float().cpu().numpy()), _scale(model))
+    return Tower(tower, EmbeddingSample(ids, table[ids.tolist()].float().cpu().numpy()), _scale(model))
 
 
 def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any) -> Any:
@@ -110,10 +122,10 @@ def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any)
     return model.eval()
 
 
-def load_whole(checkpoint: Checkpoint, loader: Any, what: str) -> Any:
+def load_whole(checkpoint: Checkpoint, loader: Any, what: str, **options: Any) -> Any:
     """In float32. Only a pooling head may be missing."""
     with _quiet():
-        model, report = checkpoint.load(loader, what, dtype=torch.float32, output_loading_info=True)
+        model, report = checkpoint.load(loader, what, dtype=torch.float32, output_loading_info=True, **options)
     _refuse(checkpoint, "lacks", [name for name in report["missing_keys"] if not name.startswith("pooler.")])
     return model.eval()
 

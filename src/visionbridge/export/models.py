@@ -79,10 +79,10 @@ def load_subject(
         if fixed := sorted(set(overrides) & set(family.settings(processor))):
             raise VisionBridgeError(f"This model's processor sets {fixed[0]} itself, so it cannot be overridden.")
         geometry = family.geometry(processor, config)
-        tower = (load_tower if stored else copy_tower)(model, family.tower_modules)
-        if adapter is not None:
-            modules = family.tower_modules
-            Adapter.read(adapter).merge(tower.model, lambda k: family_name(k) if is_tower_key(k, modules) else None)
+        modules, tuned = family.tower_modules, None if adapter is None else Adapter.read(adapter)
+        tower = load_tower(model, modules, tuned) if stored else copy_tower(model, modules, tuned)
+        if tuned is not None:
+            tuned.merge(tower.model, lambda key: family_name(key) if is_tower_key(key, modules) else None)
 
     origin = model.origin if stored else Origin("memory", type(model).__name__)
     added = {} if adapter is None else {"adapter": adapter.origin}

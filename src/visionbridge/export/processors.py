@@ -15,6 +15,7 @@ from visionbridge.bundle.records import Size
 from visionbridge.bundle.rules import Filter, FixedSize
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.runtime.drawings import scene
 
 _FILTERS: dict[int, Filter] = {
     Image.Resampling.BILINEAR: "bilinear",
@@ -138,7 +139,13 @@ def fixed_size(images: Any) -> FixedSize:
         tile = size_of(images.crop_size)["width"], size_of(images.crop_size)["height"]
     elif isinstance(resize, int) and fill is None:
         raise unsupported("do_center_crop", False)
-    return FixedSize(tile, filter_of(images), resize, fill)
+    pillow = getattr(images, "backend", None) == "pil"
+    return FixedSize(tile, filter_of(images), resize, fill, tall_first=pillow and _pillow_resizes_tall_first())
+
+
+def _pillow_resizes_tall_first() -> bool:
+    tall = scene(40, 120, 0)
+    return tall.resize((20, 60)) == tall.resize((40, 60)).resize((20, 60))
 
 
 def timm_rule(images: Any) -> FixedSize:
@@ -150,4 +157,5 @@ def timm_rule(images: Any) -> FixedSize:
     if settings["interpolation"] not in _FILTERS.values():
         raise unsupported("interpolation", settings["interpolation"])
     size = math.floor(width / settings["crop_pct"]), math.floor(height / settings["crop_pct"])
-    return FixedSize((width, height), settings["interpolation"], size[0] if mode == "center" else size, even_crop=True)
+    resize = size[0] if mode == "center" else size
+    return FixedSize((width, height), settings["interpolation"], resize, None, True, _pillow_resizes_tall_first())

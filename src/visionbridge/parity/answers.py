@@ -44,7 +44,6 @@ class Tally:
 @dataclass(frozen=True)
 class Question:
     text: str
-    prompt: Prompt
     answer: np.ndarray
     """The ids of PyTorch's greedy answer."""
     log_probabilities: Tensor
@@ -73,14 +72,15 @@ class Examiner:
             expected = self._along(prompt, answer, reference)
             for tally, control in (self._wrong_image, wrong), (self._shuffled, shuffled):
                 tally.add(self._along(prompt, answer, replace(reference, embeddings=control)), expected)
-            exam.append(Question(text, prompt, answer, expected))
+            exam.append(Question(text, answer, expected))
         return exam
 
     def sit(self, exam: Sequence[Question], ours: ImageFeatures, tally: Tally) -> list[Answer]:
         answers = []
         for question in exam:
-            same = tally.add(self._along(question.prompt, question.answer, ours), question.log_probabilities)
-            ids = question.answer, question.answer if same else self._greedy(question.prompt, ours)
+            prompt = integration.chat_prompt(self._encoder, question.text, [ours])
+            same = tally.add(self._along(prompt, question.answer, ours), question.log_probabilities)
+            ids = question.answer, question.answer if same else self._greedy(prompt, ours)
             answers.append(
                 Answer(question.text, *(self._tokenizer.decode(i, skip_special_tokens=True).strip() for i in ids))
             )

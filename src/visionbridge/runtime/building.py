@@ -1,5 +1,6 @@
 """Builds an engine, runs it if there is a GPU that can, and adds it to its bundle."""
 
+import os
 from contextlib import nullcontext
 
 import msgspec
@@ -35,6 +36,8 @@ def build_engine(
     `max_memory` GiB to work in is refused.
     """
     opened, wanted = Bundle.open(bundle), parse_precision(precision)
+    if not os.access(opened.folder, os.W_OK):
+        raise VisionBridgeError(f"The bundle {opened.folder} is read-only. Build in a copy of it.")
     profiles = make_profiles(opened.manifest, max_batch, max_tokens)
     library, gpu = find_library(), require_gpu(device) if device else find_gpu()
     with task(f"Building the {wanted} engine with {library}"), using(gpu) if gpu else nullcontext():

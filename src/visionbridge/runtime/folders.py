@@ -1,7 +1,7 @@
 """Finds the images in folders."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from visionbridge.errors import VisionBridgeError
@@ -20,14 +20,21 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
         if not path.is_dir():
             found.append(path)
             continue
-        inside = sorted(
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() in _SUFFIXES
-            and not file.is_dir()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
+        try:
+            inside = list(_images_under(path, frozenset()))
+        except OSError as error:
+            raise VisionBridgeError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
         if not inside:
             raise VisionBridgeError(f"The folder {path} holds no images.")
         found += inside
     return list(dict.fromkeys(found))
+
+
+def _images_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Not `rglob`, which passes silently over links to folders, and over folders that it cannot read."""
+    if (real := folder.resolve()) not in above:
+        for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+            if path.is_dir():
+                yield from _images_under(path, above | {real})
+            elif path.suffix.lower() in _SUFFIXES:
+                yield path

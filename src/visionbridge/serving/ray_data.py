@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import safe_open
 
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.writing import write_file
+from visionbridge.bundle.writing import remove_abandoned, write_file
 from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, Encoder
@@ -84,8 +84,7 @@ def encode_folder(
         for row in results.iter_rows():
             skipped |= json.loads(row["skipped"])
     write_file(out / UNREADABLE, json.dumps(skipped, indent=1, sort_keys=True).encode())
-    for partial in out.glob(".shard-*.partial"):  # of workers that were killed
-        partial.unlink(missing_ok=True)
+    remove_abandoned(out, "shard-*")
     return Summary(len(waiting) - len(skipped), len(paths) - len(waiting), skipped)
 
 

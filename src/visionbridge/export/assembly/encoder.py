@@ -110,7 +110,11 @@ def load_encoder(
         module, features = blip2.Body(model, geometry), lambda pixels: model.get_image_features(pixels).pooler_output
     else:
         loader = getattr(transformers, _VISION_HALVES.get(kind, "AutoModel"))
-        model, layer = halves.load_whole(checkpoint, loader, "the encoder"), DEFAULT_LAYER if layer is None else layer
+        options, layer = {}, DEFAULT_LAYER if layer is None else layer
+        if arguments := getattr(checkpoint.config(), "model_args", None):
+            # timm saves this one, and transformers then passes its own as well.
+            options["model_args"] = {name: value for name, value in arguments.items() if name != "num_classes"}
+        model = halves.load_whole(checkpoint, loader, "the encoder", **options)
         if kind == "timm_wrapper":
             module = features = TimmState(model.timm_model, layer, class_token)
         else:

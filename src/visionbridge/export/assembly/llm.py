@@ -3,6 +3,7 @@
 from transformers import AutoTokenizer
 
 from visionbridge.bundle.text import Layout
+from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.halves import sample_embedding
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.export.language import token_id
@@ -11,10 +12,10 @@ from visionbridge.export.subject import Language
 PLACEHOLDER = "<image>"
 
 
-def load_language(llm: Checkpoint) -> Language:
+def load_language(llm: Checkpoint, adapter: Adapter | None = None) -> Language:
     """With no placeholder in the vocabulary, rows go before the text."""
     tokenizer = llm.load(AutoTokenizer, "the tokenizer")
     layout = Layout(place="front" if token_id(tokenizer, PLACEHOLDER) is None else "marker")
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
-    return Language(tokenizer, PLACEHOLDER, layout, template, None, *sample_embedding(llm))
+    return Language(tokenizer, PLACEHOLDER, layout, template, None, *sample_embedding(llm, adapter))

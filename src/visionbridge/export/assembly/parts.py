@@ -102,14 +102,15 @@ class _Tower(nn.Module):
 def parts_subject(parts: Parts) -> Subject:
     with task("Loading the parts"):
         projector = load_projector(parts.projector, parts.settings.get("activation"))
-        language = None if parts.llm is None else load_language(parts.llm)
+        adapter = None if parts.adapter is None else Adapter.read(parts.adapter)
+        language = None if parts.llm is None else load_language(parts.llm, adapter)
         encoder = own = None
         if parts.encoder is not None:
             layer, class_token = parts.settings.get("feature_layer"), parts.settings.get("class_token", False)
             encoder, own = load_encoder(parts.encoder, layer, class_token, parts.overrides)
         check_widths(encoder, projector, language)
-        if parts.adapter is not None:
-            _merge(Adapter.read(parts.adapter), own, projector)
+        if adapter is not None:
+            _merge(adapter, own, projector)
 
     origins = {name: part.origin for name, part in (("encoder", parts.encoder), ("adapter", parts.adapter)) if part}
     origins["projector"] = Origin("file", parts.projector.name)

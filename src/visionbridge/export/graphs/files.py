@@ -29,7 +29,13 @@ def save_variant(model: ir.Model, folder: Path, precision: Precision) -> Variant
 
 def open_derived(model: ir.Model, folder: Path) -> Any:
     """An ONNX Runtime session of a graph whose weights are still in `folder`. Nothing is written."""
-    return open_session(ir.to_proto(fuse_attention(model)).SerializeToString(), folder)
+    proto, home = ir.to_proto(fuse_attention(model)), folder
+    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
+        # In the hub's cache every file is a link, which ONNX Runtime follows only from a graph that is one too.
+        if entry.key == "location" and (folder / entry.value).parent == folder:
+            real = (folder / entry.value).resolve()
+            home, entry.value = real.parent, real.name
+    return open_session(proto.SerializeToString(), home)
 
 
 def cpu_backend(folder: Path, variant: Variant, precision: Precision) -> OnnxRuntimeBackend:

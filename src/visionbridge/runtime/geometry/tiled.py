@@ -42,7 +42,10 @@ def fixed_size(rule: FixedSize, width: int, height: int) -> Plan:
         size = rule.resize
     whole = round if rule.even_crop else math.floor
     x, y = (Span(n, whole(max(n - tile, 0) / 2), min(n, tile)) for n, tile in zip(size, rule.tile, strict=True))
-    steps.append(Resize(x, y, rule.filter))
+    if rule.tall_first and height - size[1] > 2 * max(width - size[0], 0):
+        steps += [Resize(Span(width, 0, width), y, rule.filter), Resize(x, Span(y.kept, 0, y.kept), rule.filter)]
+    else:
+        steps.append(Resize(x, y, rule.filter))
     if (x.kept, y.kept) != rule.tile:
         steps.append(_centred((x.kept, y.kept), rule.tile, (0, 0, 0)))
     return Plan(rule.tile, (*steps, Cut()))
