@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from visionbridge import Encoder
+
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[2]
+PROMPT = f"e.prompt(['Où <image> ?', 'a'], e.encode({str(ROOT / 'examples/house.png')!r})).input_ids.tolist()"
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -29,6 +32,10 @@ def test_cpu_alone_encodes_without_torch_and_the_extras_run_the_main_job(route, 
     run("pip", "install", f"visionbridge[cpu] @ {location}")
     assert "No module named 'torch'" in run("python", "-c", "import torch", code=1)
     assert "Wrote 40 rows" in run("visionbridge", "encode", tiled.bundle, house, "--out", "rows.safetensors")
+    # Without transformers, pip takes a newer major version of tokenizers.
+    program = f"import visionbridge as v; e = v.Encoder.load({str(tiled.bundle)!r}); print({PROMPT})"
+    expected = eval(PROMPT, {"e": Encoder.load(tiled.bundle)})
+    assert run("python", "-c", program).strip() == str(expected)
     assert "Only the probes" in run("visionbridge", "verify", tiled.bundle)
     assert "visionbridge[export]" in run("export-projector", tiled.checkpoint, "--out", "b", code=2)
 

@@ -51,7 +51,7 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         yield from map(function, first)
         return
     pending: deque[Future[R]] = deque()
-    ahead = min(cores(), 32)
+    ahead = min(2 * cores(), 32)
     try:
         for item in chain(first, remaining):
             pending.append(_workers(os.getpid()).submit(function, item))

@@ -49,7 +49,7 @@ class Bridge:
             if not isinstance(prompt, str):
                 raise VisionBridgeError("This model's rows depend on the question. Pass its text as the prompt.")
             text = prompt.replace(self.text.image_marker, "")
-            ids = tuple(self._instruction_tokenizer.encode(text).ids)
+            ids = tuple(map(int, self._instruction_tokenizer.encode(text).ids))
             if len(ids) > reads.longest:
                 raise VisionBridgeError(f"The prompt has {len(ids)} tokens, and the tower reads up to {reads.longest}.")
         accompanied = accompanied and isinstance(rule, BestFit) and rule.several is not None

@@ -129,7 +129,10 @@ def _open(data: bytes) -> Image.Image:
         register()
         for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
             if accepts is not None and accepts(data[:16]) is True and not _is_heic(data):
-                return _bounded(factory(io.BytesIO(data), ""))
+                image = factory(io.BytesIO(data), "")
+                if image.format == "JPEG":
+                    image.decodermaxblock = len(data)  # in one call, since each takes the interpreter's lock again
+                return _bounded(image)
     if not _is_heic(data):
         raise UnidentifiedImageError
     if missing("heic"):

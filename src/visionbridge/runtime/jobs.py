@@ -1,6 +1,6 @@
 """One image with what was asked of it, and the plan that follows from both."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -83,6 +83,7 @@ class Job:
     source: ImageSource
     manifest: Manifest
     options: Options = Options()
+    _plans: dict[tuple[int, int], Plan] = field(default_factory=dict, repr=False)
 
     @cached_property
     def key(self) -> tuple[bytes, Options]:
@@ -90,7 +91,9 @@ class Job:
 
     def plan(self, width: int, height: int) -> Plan:
         try:
-            return self.options.plan(self.manifest, width, height)
+            if (width, height) not in self._plans:
+                self._plans[width, height] = self.options.plan(self.manifest, width, height)
+            return self._plans[width, height]
         except VisionBridgeError as error:
             raise VisionBridgeError(f"Cannot encode {self.source.name}. {error}") from error
 

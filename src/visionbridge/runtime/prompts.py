@@ -36,6 +36,9 @@ def open_tokenizer(file: Path) -> Any:
 
     tokenizer = Tokenizer.from_file(str(file))
     # A saved tokenizer may carry the settings of its last use, and truncation would drop placeholders.
+    if hasattr(tokenizer, "compile"):  # tokenizers 1, which an installation without transformers gets
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
@@ -105,7 +108,7 @@ class Prompter:
         if layout.spacing == "after_fence":
             text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
         automatic = add_special_tokens and not (layout.start or layout.after_images)
-        return front + self.tokenizer.encode(text, add_special_tokens=automatic).ids
+        return front + list(map(int, self.tokenizer.encode(text, add_special_tokens=automatic).ids))
 
 
 def check_context(text: Text, prompt: Prompt, features: Features, context: int | None) -> None:

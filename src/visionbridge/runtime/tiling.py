@@ -1,5 +1,6 @@
 """Follows a plan: on the CPU, or wherever a set of `Tools` works."""
 
+import math
 import os
 from functools import cache
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from visionbridge.runtime.features import Array
 from visionbridge.runtime.geometry.plans import Pad, Plan, Resize, Restart, Span
 
 _FILTERS = {"bilinear": FilterType.bilinear, "bicubic": FilterType.catmull_rom, "lanczos": FilterType.lanczos3}
+_WORTH_THREADS = 2**21  # pixels
 
 
 class Tools(Protocol):
@@ -77,7 +79,8 @@ class _HostTools:
             size, box = (image.width, span.kept), CropBox(0, start, image.width, extent)
         resized = Image.new("RGB", size, None)
         algorithm = ResizeAlg.convolution(_FILTERS[filter])
-        Resizer().resize_pil(image, resized, ResizeOptions(algorithm, crop_box=box, thread_pool=_threads(os.getpid())))
+        threads = _threads(os.getpid()) if max(math.prod(image.size), math.prod(size)) >= _WORTH_THREADS else None
+        Resizer().resize_pil(image, resized, ResizeOptions(algorithm, crop_box=box, thread_pool=threads))
         return resized
 
     def pad(self, image: Image.Image, step: Pad) -> Image.Image:

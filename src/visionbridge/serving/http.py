@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from visionbridge import __version__
 from visionbridge.errors import VisionBridgeError
@@ -18,6 +19,7 @@ from visionbridge.runtime import Encoder
 from visionbridge.serving.requests import SETTINGS, Refusal
 from visionbridge.serving.service import MEDIA_TYPE, Limits, Service, refusal
 
+_ROUTE = "/v1/encode"
 _BINARY = {"type": "string", "format": "binary"}
 _FILES = {"type": "object", "properties": {"images": {"type": "array", "items": _BINARY}}}
 _ENCODE = {
@@ -40,7 +42,7 @@ _REPLIES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | None = None) -> FastAPI:
+def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | None = None) -> ASGIApp:
     service = Service(encoder, limits or Limits(), api_key)
 
     @asynccontextmanager
@@ -51,9 +53,7 @@ def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | No
     # The pages that FastAPI would add load their scripts from another site.
     app = FastAPI(title="visionbridge", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
     app.add_exception_handler(Refusal, lambda _, error: refusal(error))
-    # The first serves, without the cost of FastAPI's injection. The second describes it.
-    app.add_route("/v1/encode", service.encode, ["POST"])
-    app.post("/v1/encode", summary="Encode images", response_class=Response, responses=_REPLIES, openapi_extra=_ENCODE)(
+    app.post(_ROUTE, summary="Encode images", response_class=Response, responses=_REPLIES, openapi_extra=_ENCODE)(
         service.encode
     )
 
@@ -65,7 +65,14 @@ def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | No
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+    async def shortcut(scope: Scope, receive: Receive, send: Send) -> None:
+        """Past FastAPI's layers, which cost a quarter of what the server adds to a request."""
+        if scope["type"] == "http" and (scope["method"], scope["path"]) == ("POST", _ROUTE):
+            await (await service.encode(Request(scope, receive)))(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return shortcut
 
 
 def bind(host: str, port: int, open_to_all: bool) -> socket.socket:
@@ -85,7 +92,7 @@ def bind(host: str, port: int, open_to_all: bool) -> socket.socket:
     return listener
 
 
-def serve(app: FastAPI, listener: socket.socket) -> None:
+def serve(app: ASGIApp, listener: socket.socket) -> None:
     """Until SIGINT or SIGTERM, after which the requests that were admitted are answered."""
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False))
     for number in signal.SIGINT, signal.SIGTERM:  # uvicorn raises them again once it has stopped

@@ -35,6 +35,7 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
     # Left alone, it counts the machine's cores rather than this process's, and spins while images are decoded.
     options.intra_op_num_threads = cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "20")
     # With these it keeps a plan for every shape that it sees, and buffers long past their use: three times the memory.
     options.enable_mem_pattern = options.enable_mem_reuse = False
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own, which frees values soonest
