@@ -23,6 +23,7 @@ class OnnxRuntime : public Backend {
     // As the Python runtime sets them.
     for (const char* entry : {"session.force_spinning_stop", "session.x64quantprecision", "session.disable_quant_qdq"})
       options.AddConfigEntry(entry, "1");
+    options.AddConfigEntry("session.intra_op.spin_duration_us", "20");
     if (on_gpu_) {
       Ort::CUDAProviderOptions cuda;
       cuda.Update({{"device_id", std::to_string(device)}, {"use_tf32", "0"}});  // TF32 would miss the FP32 gate
