@@ -8,9 +8,11 @@ from support import pictures
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.manifest import FORMAT_VERSION
 from visionbridge.parity import verify
+from visionbridge.runtime import build_engine
 
-RELEASED = sorted((Path(__file__).parent / "released").iterdir())
+RELEASED = Path(__file__).parent / "released"
 
 
 def edit(bundle, change):
@@ -19,15 +21,18 @@ def edit(bundle, change):
     (bundle / "bundle.json").write_text(json.dumps(manifest))
 
 
-@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
-def test_a_bundle_of_each_released_format_opens_whole(folder):
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_bundle_of_each_released_format_opens_whole(version, tmp_path):
+    folder, (rows, length) = RELEASED / f"format-{version}", {1: (28, 48), 2: (55, 58)}[version]
     report = verify(folder, backend="cpu", precision="all", probes_only=True)
     assert report.passed
     assert [variant.precision for variant in report.variants] == ["fp32", "fp16", "int8"]
     encoder = Encoder.load(folder, "cpu")
     features = encoder.encode([np.zeros((40, 90, 3), np.uint8)])
-    assert features[0].embeddings.shape == (28, 16)
-    assert encoder.prompt("a<image>b", features).input_ids.shape == (1, 48)
+    assert features[0].embeddings.shape == (rows, 16)
+    assert encoder.prompt(f"a{encoder.text.image_marker}b", features).input_ids.shape == (1, length)
+    build_engine(copy := shutil.copytree(folder, tmp_path / "copy"))
+    np.testing.assert_equal(*map(vars, features + Encoder.load(copy, "cpu").encode([np.zeros((40, 90, 3), np.uint8)])))
 
 
 def test_a_bundle_holds_no_path_and_works_once_moved(tiled, bundle, tmp_path, monkeypatch):
@@ -60,7 +65,7 @@ def test_a_damaged_file_is_named(bundle, name, damage, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3, novelty=1), "format version 3.*Upgrade"),
+        (lambda m: m.update(format_version=99, novelty=1), "format version 99.*Upgrade"),
         (lambda m: m.update(format="other"), "not a bundle"),
         (lambda m: m.pop("hidden_size"), "damaged.*hidden_size"),
         (lambda m: m["geometry"].update(flip=True), "damaged.*flip"),

@@ -12,7 +12,8 @@ from support import pictures, relative_error
 from tiny import ENCODER
 
 from visionbridge import environment
-from visionbridge.bench import random_models
+from visionbridge.bench import random_models, suite
+from visionbridge.bench.timing import Timing
 from visionbridge.cli import app
 from visionbridge.engines import library
 
@@ -148,3 +149,13 @@ def test_a_missing_extra_prints_the_install_line(run, tiled, monkeypatch, argume
     command, *rest = arguments.split()
     done = run(command, tiled.bundle, *rest)
     assert (done.code, f"pip install 'visionbridge[{extra}]'" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(("seconds", "said"), [(1.2, True), (0.5, False)])
+def test_bench_says_when_int8_is_no_faster(run, exported, monkeypatch, seconds, said):
+    def race(title, contenders, *_):
+        return {name: Timing.of([seconds if "int8" in name else 1]) for name in contenders}
+
+    monkeypatch.setattr(suite, "race", race)
+    options = "--precision", "fp32,int8", "--peers", "none", "--backend", "cpu"
+    assert ("int8 is no faster than fp32" in run("bench", exported("idefics3").bundle, *options).out) == said

@@ -119,11 +119,11 @@ def test_rgb_pixels_with_a_stride_a_large_image_and_no_images(tiled, drive, tmp_
     assert answer["encode"][1]["shapes"] == []
 
 
-def test_int8_and_a_bundle_of_the_first_format(exported, drive, tmp_path):
+def test_int8_and_a_bundle_of_each_released_format(exported, drive, tmp_path):
     files = [encoded(image) for image in pictures((90, 60))]
     request = request_for(tmp_path, files)
-    released = Path(__file__).parents[1] / "bundle/released/format-1"
-    for bundle, precision in (exported("qwen2.5-vl").bundle, "int8"), (released, "fp32"):
+    released = [(folder, "fp32") for folder in (Path(__file__).parents[1] / "bundle/released").iterdir()]
+    for bundle, precision in (exported("qwen2.5-vl").bundle, "int8"), *released:
         (answer,) = drive({"bundle": bundle, "precision": precision, "encode": [request]})
         (expected,) = Encoder.load(bundle, "cpu", precision).encode(files)
         rows = np.fromfile(tmp_path / "out.rows", np.float32).reshape(expected.embeddings.shape)

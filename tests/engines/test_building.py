@@ -96,3 +96,11 @@ def test_an_engine_that_does_not_suit_says_what_differs_and_how_to_rebuild(bundl
     older = msgspec.structs.replace(engine, library="tensorrt", version="10.14.1")
     with pytest.raises(VisionBridgeError, match=r"with TensorRT 10\.14\.1, and this is TensorRT-RTX"):
         choose_engine(Bundle(bundle, msgspec.structs.replace(opened.manifest, engines=(older,))), "fp16", library, ada)
+
+
+def test_a_truncated_engine_is_named(run, bundle):
+    plan = bundle / build_engine(bundle).file
+    plan.write_bytes(plan.read_bytes()[:-100])
+    for command in ["inspect"], ["verify", "--probes-only"]:
+        done = run(*command, bundle)
+        assert done.code == 2 and f"damaged: {plan.name} has" in done.err

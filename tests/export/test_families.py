@@ -14,7 +14,7 @@ import transformers
 from own import QUESTION, own_inputs, reference_rows
 from PIL import Image
 from support import pictures, relative_error
-from tiny import ENCODER, HIDDEN, MODELS
+from tiny import CELLS, ENCODER, HIDDEN, MODELS, QWEN3
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models
@@ -63,6 +63,24 @@ def test_dropping_deepstack_rows_or_flattening_positions_changes_the_logits(expo
         return_tensors="pt",
     )
     torch.testing.assert_close(family.model(**inputs).logits, right, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "vision", "text"),
+    [
+        ("Qwen3VLMoe", {"deepstack_visual_indexes": [0]}, {}),
+        ("Qwen3_5Moe", {}, {"layer_types": ["full_attention"], "shared_expert_intermediate_size": 16}),
+    ],
+)
+def test_qwens_with_experts(name, vision, text, tmp_path):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16, "head_dim": 16}
+    model, processor = random_models.qwen(name, QWEN3 | vision, HIDDEN, CELLS, **experts, **text)
+    model.save_pretrained(tmp_path / "model")
+    encoder = Encoder.load(export_model(tmp_path / "model", tmp_path / "b", processor, []).folder, "cpu")
+    llm, features = integration.load_llm(encoder), encoder.encode(IMAGES[:1])
+    ours = llm(**integration.model_inputs(llm, encoder, encoder.prompt("<|image_pad|>Why?", features), features))
+    expected = model(**own_inputs(model, processor, "<image>Why?", IMAGES[:1]))
+    torch.testing.assert_close(ours.logits, expected.logits, atol=1e-3, rtol=0)
 
 
 def test_in_gemma_an_image_sees_all_of_itself_and_nothing_of_the_next(exported):

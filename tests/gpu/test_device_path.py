@@ -23,6 +23,7 @@ from visionbridge.runtime import build_engine, load_image
 from visionbridge.runtime.geometry import plan_image
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.jobs import Job
+from visionbridge.runtime.reducing import unsound
 from visionbridge.runtime.tiling import make_tiles
 
 pytestmark = pytest.mark.gpu
@@ -83,6 +84,10 @@ def test_every_familys_engine_matches_the_cpu(family, tmp_path):
     ours, expected = (Encoder.load(folder, backend, cache_bytes=0) for backend in ("tensorrt", "cpu"))
     for _ in range(4):
         assert_close(ours.encode(images, prompt="Why?"), expected.encode(images, prompt="Why?"))
+    for reduction in "average", "max":
+        if not unsound(ours.manifest, reduction):
+            options = {"max_tokens": ours.count_tokens(640, 480) - 1, "reduction": reduction}
+            assert_close(ours.encode(images, **options), expected.encode(images, **options))
 
 
 def test_equal_tiles_keep_their_places(encoder, on_cpu):

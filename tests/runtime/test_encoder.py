@@ -171,3 +171,18 @@ encoder.stitch(encoder.prompt("<image>", features), features, numpy.ones((400, 4
 print({"torch", "transformers", "onnx"} & set(sys.modules), os.environ["ORT_DISABLE_TELEMETRY"])
 """
     assert subprocess.check_output([sys.executable, "-c", program, tiled.bundle], text=True) == "set() 1\n"
+
+
+def test_memory_is_flat_over_200_sizes(exported):
+    program = """
+import sys, numpy, visionbridge
+encoder, random = visionbridge.Encoder.load(sys.argv[1], "cpu", cache_bytes=0), numpy.random.default_rng(0)
+for sizes in [(96, 96), (300, 300)] * 3, random.integers(8, 120, (200, 2)):
+    for size in sizes:
+        encoder.encode(numpy.zeros((*size, 3), numpy.uint8))
+    print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
+    before, after = map(
+        int, subprocess.check_output([sys.executable, "-c", program, exported("qwen2.5-vl").bundle]).split()
+    )
+    assert after - before < 8000  # KiB

@@ -88,8 +88,8 @@ def _allow_unfusable_attention(trt: Any, network: Any) -> None:
         layer = network.get_layer(index)
         if layer.type == trt.LayerType.ATTENTION_INPUT:
             query = layer.get_input(0)
-            width = query.shape[-1]
-            if query.dtype == trt.float32 or not _NARROWEST_FUSED_HEAD <= width <= 256 or width % 8:
+            heads, width = query.shape[1], query.shape[-1]  # one head has no kernel that takes a mask
+            if query.dtype == trt.float32 or heads == 1 or not _NARROWEST_FUSED_HEAD <= width <= 256 or width % 8:
                 layer.__class__ = trt.IAttentionInputLayer
                 layer.attention.decomposable = True
 

@@ -107,7 +107,7 @@ class _Runner:
             rows.copy_(self._tower(*inputs))
 
     def _capture(self, shapes: Shapes) -> Pass:
-        self._pass(shapes, partial(self._run, shapes)).launch()  # this thread may have no cuBLAS handle yet
+        self._pass(shapes, partial(self._run, shapes)).warm_up()  # this thread may have no cuBLAS handle yet
         graph = torch.cuda.CUDAGraph()
         with CAPTURE_LOCK, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             self._run(shapes)

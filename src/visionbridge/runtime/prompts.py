@@ -34,7 +34,7 @@ class Prompt:
 def open_tokenizer(file: Path) -> Any:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer: Any = Tokenizer.from_file(str(file))
     # A saved tokenizer may carry the settings of its last use, and truncation would drop placeholders.
     if hasattr(tokenizer, "compile"):  # tokenizers 1, which an installation without transformers gets
         tokenizer.padding = tokenizer.truncation = None

@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.21)
 project(consumer C CXX)
-find_package(visionbridge 0.1 REQUIRED)
+find_package(visionbridge 0.2 REQUIRED)
 add_executable(from_cpp main.cpp)
 add_executable(from_c main.c)
 set_target_properties(from_c PROPERTIES C_STANDARD 99 LINKER_LANGUAGE CXX)

@@ -73,7 +73,7 @@ class EngineRunner:
         # A graph is valid only while its context keeps the shape, so each has a context of its own.
         context = self._context(self._profile(shapes), one_shape=True)
         direct = self._bound(context, shapes)
-        direct.launch()  # the first run at a shape does work that cannot be captured
+        direct.warm_up()  # the first run at a shape does work that cannot be captured
         self._stream.synchronize()
         self._loaded.save_kernels()
         if self._loaded.library.is_rtx and not context.is_stream_capturable(self._stream.ptr):

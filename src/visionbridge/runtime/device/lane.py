@@ -38,6 +38,12 @@ class Pass:
     launch: Callable[[], None]
     """Queues the work that fills `rows` from `inputs`."""
 
+    def warm_up(self) -> None:
+        """Launch before the inputs are filled. The tables still hold another shape's indices, so they are zeroed."""
+        for table in self.inputs.tables.values():
+            table.fill(0)
+        self.launch()
+
 
 class Runner(Protocol):
     """A tower on one stream."""
