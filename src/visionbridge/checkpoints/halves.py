@@ -5,17 +5,15 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 
 from visionbridge.bundle.probes import EmbeddingSample
+from visionbridge.checkpoints import embeddings
 from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.checkpoints.tensors import Tensors
 from visionbridge.errors import VisionBridgeError
-
-_SAMPLED_ROWS = 16
 
 
 class Tower(NamedTuple):
@@ -47,14 +45,14 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapte
     _refuse(checkpoint, "lacks", report["missing_keys"])
     _refuse(checkpoint, "has no place in its model for", report["unexpected_keys"])
 
-    return Tower(model.eval(), _read_embedding(checkpoint, tensors, whole, state, adapter), _scale(whole))
+    return Tower(model.eval(), embeddings.sample_stored(tensors, whole, state, adapter), embeddings.scale_of(whole))
 
 
 def sample_embedding(checkpoint: Checkpoint, adapter: Adapter | None) -> tuple[EmbeddingSample, float]:
     """A few rows of an LLM's embedding table, and what it multiplies them by. Nothing else is read."""
     with checkpoint.reading("the language model"), _quiet():
         whole = _empty(checkpoint.config())
-    return _read_embedding(checkpoint, Tensors(checkpoint), whole, (), adapter), _scale(whole)
+    return embeddings.sample_stored(Tensors(checkpoint), whole, (), adapter), embeddings.scale_of(whole)
 
 
 def _empty(config: Any) -> Any:
@@ -73,27 +71,6 @@ def _class_of(config: Any) -> Any:
     raise VisionBridgeError(f"A {config.model_type} model does not generate text.")
 
 
-def _read_embedding(
-    checkpoint: Checkpoint, tensors: Tensors, whole: Any, taken: Collection[str], adapter: Adapter | None
-) -> EmbeddingSample:
-    table, leaf = whole.get_input_embeddings(), _table_name(whole)
-    stored = [name for name in tensors.shards if f".{name}".endswith(f".{leaf}.weight") and name not in taken]
-    _refuse(checkpoint, "lacks", [] if stored else [f"{leaf}.weight"])
-    ids = _sampled_ids(table.num_embeddings)
-    tuned = None if adapter is None else adapter.tuned_table(leaf, lambda: tensors.read(stored[:1])[stored[0]])
-    rows = tensors.read_rows(stored[0], ids.tolist()) if tuned is None else tuned[ids.tolist()]
-    return EmbeddingSample(ids, rows.float().numpy())
-
-
-def _table_name(model: Any) -> str:
-    table = model.get_input_embeddings()
-    return str(next(name for name, module in model.named_modules() if module is table).rpartition(".")[2])
-
-
-def _scale(model: Any) -> float:
-    return float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
-
-
 def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
     """What `load_tower` gives, from a loaded model, which is left as it is."""
     base = model.base_model
@@ -102,11 +79,7 @@ def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = N
     for module in tower.modules():
         if isinstance(getattr(module, "config", None), transformers.PreTrainedConfig):
             module.config._attn_implementation = "sdpa"
-    table = model.get_input_embeddings().weight.detach()
-    if adapter is not None and (tuned := adapter.tuned_table(_table_name(model), table.cpu)) is not None:
-        table = tuned
-    ids = _sampled_ids(len(table))
-    return Tower(tower, EmbeddingSample(ids, table[ids.tolist()].float().cpu().numpy()), _scale(model))
+    return Tower(tower, embeddings.sample_loaded(model, adapter), embeddings.scale_of(model))
 
 
 def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any) -> Any:
@@ -157,11 +130,6 @@ def _keeping(model_class: Any, keep: Callable[[str], bool]) -> Any:
 
     # transformers finds a model's renamings of old checkpoints, and its source file, by these two names.
     return type(model_class.__name__, (model_class,), {"__init__": initialize, "__module__": model_class.__module__})
-
-
-def _sampled_ids(vocabulary: int) -> np.ndarray:
-    # Not from the ends, where untrained special tokens are, and where a fine-tune may add or drop entries.
-    return np.unique(np.linspace(vocabulary // 50, vocabulary // 4, _SAMPLED_ROWS).astype(np.int64))
 
 
 def _refuse(checkpoint: Checkpoint, problem: str, names: Collection[str]) -> None:
