@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from support import pictures
 from tiny import MODELS
@@ -26,8 +27,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["VISIONBRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def shared(tmp_path_factory):
+    """A folder for all of this run's workers. It holds the cache too, which keeps the user's own out of the tests."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["VISIONBRIDGE_CACHE"] = str(folder / "cache")
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -47,16 +52,17 @@ class Exported:
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory, calibration):
+def exported(shared, calibration):
     """A tiny model by name, saved and exported once. Tests must not change it."""
 
     @cache
     def make(name, precision="fp16,bf16,int8,fp8"):
-        folder = tmp_path_factory.mktemp(name)
-        model, processor = MODELS[name]()
-        model.save_pretrained(folder / "checkpoint")
-        processor.save_pretrained(folder / "checkpoint")
-        export_model(folder / "checkpoint", folder / "bundle", None, precision, calibration, engine=False)
+        folder, (model, processor) = shared / f"{name}-{precision}", MODELS[name]()
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "bundle").exists():
+                model.save_pretrained(folder / "checkpoint")
+                processor.save_pretrained(folder / "checkpoint")
+                export_model(folder / "checkpoint", folder / "bundle", None, precision, calibration, engine=False)
         return Exported(model, processor, folder / "checkpoint", folder / "bundle")
 
     return make

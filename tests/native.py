@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from visionbridge.bundle.gates import compare_pixels, token_errors
 from visionbridge.runtime import load_image
@@ -23,9 +24,9 @@ BUILDS = {
 @cache
 def built(kind):
     folder, environment = ROOT / "build" / kind, {"VISIONBRIDGE_DEPS": str(ROOT / "build" / "deps"), **os.environ}
-    subprocess.run(
-        [ROOT / "scripts/build-cpp", folder, "-DVISIONBRIDGE_TESTS=ON", *BUILDS[kind]], check=True, env=environment
-    )
+    command = [ROOT / "scripts/build-cpp", folder, "-DVISIONBRIDGE_TESTS=ON", *BUILDS[kind]]
+    with FileLock(ROOT / "build" / "lock"):
+        subprocess.run(command, check=True, env=environment)
     return folder
 
 

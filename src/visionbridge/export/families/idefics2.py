@@ -68,7 +68,7 @@ def layout(processor: Any, config: Any) -> Layout:
 
 
 def pictures(inputs: Inputs, images: Any) -> list[Tensor]:
-    padded = zip(inputs["pixel_values"][0], inputs["pixel_attention_mask"][0], strict=True)
+    padded = zip(inputs["pixel_values"][0], inputs["pixel_attention_mask"][0].long(), strict=True)
     return [values[:, : mask[:, 0].sum(), : mask[0].sum()] for values, mask in padded]
 
 
