@@ -46,7 +46,8 @@ target_link_libraries(visionbridge PRIVATE
   ${EXIF_LIBRARY} ${ONNXRUNTIME_LIBRARY})
 # conda-forge's ONNX Runtime needs the newer C++ library that lies beside it, and so does whatever links to this one.
 cmake_path(GET ONNXRUNTIME_LIBRARY PARENT_PATH onnxruntime_folder)
-target_link_directories(visionbridge PUBLIC ${onnxruntime_folder})
+# As an expression, since CMake refuses to export a plain path within the build folder, where build-cpp puts it.
+target_link_directories(visionbridge PUBLIC $<1:${onnxruntime_folder}>)
 
 find_path(TensorRT_INCLUDE_DIR NvInferRuntime.h HINTS ${TensorRT_ROOT} PATH_SUFFIXES include)
 find_library(TensorRT_LIBRARY nvinfer HINTS ${TensorRT_ROOT} PATH_SUFFIXES lib)

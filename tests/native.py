@@ -23,7 +23,7 @@ BUILDS = {
 
 @cache
 def built(kind):
-    folder, environment = ROOT / "build" / kind, {"VISIONBRIDGE_DEPS": str(ROOT / "build" / "deps"), **os.environ}
+    folder, environment = ROOT / "build" / kind, {"VISIONBRIDGE_DEPS": str(ROOT / "build/release/deps"), **os.environ}
     command = [ROOT / "scripts/build-cpp", folder, "-DVISIONBRIDGE_TESTS=ON", *BUILDS[kind]]
     with FileLock(ROOT / "build" / "lock"):
         subprocess.run(command, check=True, env=environment)

@@ -66,6 +66,7 @@ ROUTES = {
         *((name, route, "flat") for name in ("qwen2-vl", "qwen3-vl") for route in ("embeds", "llama.cpp")),
         *(("gemma3", route, "causal attention") for route in ("embeds", "rows", "llama.cpp")),
         ("paligemma", "embeds", "causal attention"),
+        ("gemma4", "embeds", "read the token ids"),
         ("idefics", "llama.cpp", "cross-attention"),
         ("idefics3", "rows", "Use embeds_request"),
         ("pixtral", "rows", "Use embeds_request"),

@@ -50,9 +50,9 @@ def judge(gate: str, metrics: Mapping[str, float], simulated: bool = False) -> G
     return GateResult(gate, {name: float(value) for name, value in metrics.items()}, failures, simulated)
 
 
-def enforce(results: Sequence[GateResult], subject: str) -> None:
+def enforce(results: Sequence[GateResult], subject: str, cause: str = "") -> None:
     if failures := [f"{result.gate}: {failure}" for result in results for failure in result.failures]:
-        raise GateError(f"{subject} does not match PyTorch. {'; '.join(failures)}.")
+        raise GateError(f"{subject} does not match PyTorch. {'; '.join(failures)}. {cause}".rstrip())
 
 
 def limit_of(result: GateResult, metric: str) -> Limit | None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.limits import enforce
 from visionbridge.bundle.manifest import GateResult, Precision, Tap, Variant
+from visionbridge.export import noise
 from visionbridge.export.evidence import Evidence
 from visionbridge.export.graphs.files import cpu_backend, save_variant, simulated_backend
 from visionbridge.export.precision.half import HALVES, to_half
@@ -54,7 +55,7 @@ def gate_variant(folder: Path, variant: Variant, precision: Precision, evidence:
     with task(f"Checking {precision}"):
         for open_backend in openers:
             backend = open_backend(folder, variant, precision)
-            pairs = (pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True))
+            pairs = [pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True)]
             results.append(compare_rows(pairs, precision, backend.simulated))
-    enforce(results, "The exported tower")
+    enforce(results, "The exported tower", noise.explain(pairs) if precision == "fp32" else "")
     return results

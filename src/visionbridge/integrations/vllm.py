@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations.pairing import patch_grid, require_family, require_plain_sequence, wide_rows
 from visionbridge.runtime import Bridge, ImageFeatures
 from visionbridge.runtime.arrays import to_numpy
@@ -57,6 +58,8 @@ def embeds_request(
     """The whole prompt as embeddings, for `LLM(..., enable_prompt_embeds=True).generate`. `embed` is as in `stitch`."""
     import torch
 
+    if bridge.manifest.source.family == "gemma4":
+        raise VisionBridgeError("Gemma 4 would be wrong through prompt_embeds: its layers read the token ids too.")
     require_plain_sequence(bridge, "prompt_embeds", "Use image_request or chat_part, if vLLM takes its rows.")
     (embeddings,) = bridge.stitch(bridge.prompt(text, features, add_special_tokens=add_special_tokens), features, embed)
     tensor = embeddings if isinstance(embeddings, torch.Tensor) else torch.from_numpy(to_numpy(embeddings))
