@@ -48,6 +48,8 @@ target_link_libraries(visionbridge PRIVATE
 cmake_path(GET ONNXRUNTIME_LIBRARY PARENT_PATH onnxruntime_folder)
 # As an expression, since CMake refuses to export a plain path within the build folder, where build-cpp puts it.
 target_link_directories(visionbridge PUBLIC $<1:${onnxruntime_folder}>)
+# INSTALL_RPATH_USE_LINK_PATH leaves such a folder out too.
+set_target_properties(visionbridge PROPERTIES INSTALL_RPATH "${onnxruntime_folder}")
 
 find_path(TensorRT_INCLUDE_DIR NvInferRuntime.h HINTS ${TensorRT_ROOT} PATH_SUFFIXES include)
 find_library(TensorRT_LIBRARY nvinfer HINTS ${TensorRT_ROOT} PATH_SUFFIXES lib)
@@ -65,7 +67,7 @@ endif()
 add_executable(visionbridge-encode tools/encode.cpp)
 target_link_libraries(visionbridge-encode PRIVATE visionbridge)
 set_target_properties(visionbridge-encode PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" INSTALL_RPATH_USE_LINK_PATH ON)
+  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR};${onnxruntime_folder}" INSTALL_RPATH_USE_LINK_PATH ON)
 if(VISIONBRIDGE_TESTS)
   add_executable(visionbridge-driver ../tests/cpp/driver.cpp)
   target_link_libraries(visionbridge-driver PRIVATE visionbridge nlohmann_json::nlohmann_json Threads::Threads)
