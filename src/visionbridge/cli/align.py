@@ -36,7 +36,7 @@ def align(
 
     \b
     Example:
-      visionbridge align shapes --encoder google/siglip-base-patch16-224 \\
+      visionbridge align shapes --encoder google/siglip-base-patch16-224 --kind perceiver \\
         --llm HuggingFaceTB/SmolLM2-135M-Instruct --out projector.safetensors
     """
     with showing():
