@@ -55,6 +55,14 @@ def test_a_kill_loses_nothing_and_the_next_run_clears_up(job, run, tmp_path):
     assert not list(tmp_path.rglob("*.partial-*"))
 
 
+def test_the_next_run_clears_up_after_a_killed_triton(run, tiled, tmp_path):
+    words = "triton", tiled.bundle, "--out", tmp_path / "models"
+    assert command(*words, before=KILLED.replace("fsync = lambda _", "rename = lambda *_")).returncode == -9
+    assert not visible(tmp_path / "models") and contents(tmp_path / "models")
+    assert run(*words).code == 0
+    assert not list(tmp_path.rglob("*.partial-*"))
+
+
 def test_a_read_only_bundle_serves_and_refuses_an_engine(bundle, tmp_path):
     pictures((50, 40))[0].save(tmp_path / "a.png")
     subprocess.run(["chmod", "-R", "a-w", bundle], check=True)

@@ -1,4 +1,4 @@
-"""The repository's files. tests/real runs a server on them."""
+"""The repository's files. tests/peers runs a server on them."""
 
 import msgspec
 import onnxruntime

@@ -40,7 +40,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise VisionBridgeError(f"Cannot write {path}: it exists and is not a regular file.")
-    with _workplace(target) as partial:
+    with workplace(target) as partial:
         partial.touch()
         yield partial
         _flush(partial)
@@ -48,7 +48,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def _workplace(target: Path) -> Iterator[Path]:
+def workplace(target: Path) -> Iterator[Path]:
     """A path to make, in a hidden folder beside `target`. That goes with the block, or after a kill with the next."""
     with naming_failure(target):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ def staging(out: PathLike, force: bool) -> Iterator[Path]:
     target = Path(out).resolve()
     with naming_failure(target):
         _replaceable_files(target, force)
-    with _workplace(target) as folder:
+    with workplace(target) as folder:
         folder.mkdir()
         yield folder
         # Again, since another export may have finished meanwhile.

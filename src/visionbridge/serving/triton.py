@@ -2,13 +2,12 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import MANIFEST, Precision, Tensor, parse_precision
-from visionbridge.bundle.writing import naming_failure, swap
+from visionbridge.bundle.writing import naming_failure, swap, workplace
 from visionbridge.engines.loading import build_command
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.backends.choice import check_backend
@@ -50,8 +49,7 @@ def write_repository(
                 raise VisionBridgeError(f"{target} was not written by this command, so it is never replaced.")
             if not force:
                 raise VisionBridgeError(f"{target} exists. Pass --force to replace it.")
-        repository.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=repository) as work:  # Triton passes over hidden ones
+        with workplace(repository / name) as work:  # Triton passes over hidden folders
             for model, files in models.items():
                 for relative, content in files.items():
                     (path := Path(work, model, relative)).parent.mkdir(parents=True, exist_ok=True)
