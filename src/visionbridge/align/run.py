@@ -60,7 +60,7 @@ def align_projector(
     sources = [Checkpoint.find(name, None, trust_remote_code) for name in (encoder, llm)]
     if sources[1].config().is_encoder_decoder:
         raise VisionBridgeError(f"{llm} has an encoder and a decoder. `align` needs a decoder alone.")
-    files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    files = [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, paths)]
     texts = [(index, *caption[1:]) for index, caption in training + held_out]
     identity = repr((settings, sources, files, texts, accelerator.num_processes))
 

@@ -16,6 +16,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from visionbridge.bundle.rules import Tiles
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
+from visionbridge.export.processors import settings_of
 from visionbridge.export.reference import joined
 from visionbridge.export.subject import ImageSubject
 from visionbridge.export.tracing import quietly
@@ -29,8 +30,7 @@ def default_processor(subject: ImageSubject) -> Callable[..., dict[str, Any]]:
     reference = subject.reference
     images, name = reference.image_processor, type(reference.image_processor).__name__
     if name.endswith("Pil"):
-        settings = {key: value for key, value in images.to_dict().items() if not key.endswith("_type")}
-        reference = replace(reference, processor=getattr(transformers, name.removesuffix("Pil"))(**settings))
+        reference = replace(reference, processor=getattr(transformers, name.removesuffix("Pil"))(**settings_of(images)))
     ids = subject.instruction()
     extra = {} if ids is None else {"instruction": torch.tensor(ids)}
     return lambda images, **options: {**reference.inputs(images, **options), **extra}

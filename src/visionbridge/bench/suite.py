@@ -18,6 +18,7 @@ from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.progress import task
 from visionbridge.runtime import Encoder, load_image
+from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.drawings import USUAL_QUESTION
 from visionbridge.runtime.folders import find_images
 from visionbridge.runtime.geometry import plan_image
@@ -161,7 +162,7 @@ def _to_numpy(result: Any) -> np.ndarray:
     rows = [image.embeddings for image in result]
     if result[0].deepstack is not None:  # in transformers' order
         rows += [image.deepstack[layer] for layer in range(len(result[0].deepstack)) for image in result]
-    return np.concatenate([part if isinstance(part, np.ndarray) else part.get() for part in rows])
+    return np.concatenate(list(map(to_numpy, rows)))
 
 
 def _resizing(encoder: Encoder, subject: Any) -> Section:

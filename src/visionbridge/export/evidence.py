@@ -18,6 +18,7 @@ from visionbridge.export.items import centre_of, grid_batch, our_items, picture_
 from visionbridge.export.precision.sampling import Calibration, sample_features, sample_items
 from visionbridge.export.subject import ImageSubject, ProjectorSubject, Subject
 from visionbridge.runtime.drawings import extreme_tiles, scene
+from visionbridge.runtime.passes import Kind
 
 # Enlarged, shrunk, tall, thin and tiny.
 _SIZES = (640, 480), (2311, 1733), (333, 1001), (701, 29), (17, 23)
@@ -78,7 +79,7 @@ def _from_images(subject: ImageSubject) -> Evidence:
     else:
         batches = [together(sampled[:_PROBE_TILES])]
         if (other := subject.instruction("Hi")) is not None:
-            batches.append(Batch(batches[0].items[:2], {"instruction": np.array(other, np.int32)}))
+            batches.append(Kind(None, other).batch(geometry, batches[0].items[:2]))
         extremes = Batch(extreme_tiles(*geometry.tile), batches[0].tables)
     cases = []
     for batch in batches:

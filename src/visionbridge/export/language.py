@@ -21,8 +21,10 @@ def write_language(language: Language, folder: Path) -> Text:
     file, placeholder = _write(tokenizer, folder / "tokenizer.json"), token_id(tokenizer, language.placeholder)
     if placeholder is None and language.layout.place != "front":
         raise VisionBridgeError(f"The placeholder {language.placeholder!r} is not one token of the tokenizer.")
-    if language.chat_template is not None:
-        (folder / _CHAT_TEMPLATE).write_text(language.chat_template, "utf-8")
+    template = language.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    if template is not None:
+        (folder / _CHAT_TEMPLATE).write_text(template, "utf-8")
     pads = tokenizer.pad_token_id, tokenizer.eos_token_id, 0, 1
     return Text(
         tokenizer=file,
@@ -30,7 +32,7 @@ def write_language(language: Language, folder: Path) -> Text:
         placeholder_id=NO_TOKEN if placeholder is None else placeholder,
         pad_id=next(id for id in pads if id not in (None, placeholder)),
         layout=language.layout,
-        chat_template=None if language.chat_template is None else _CHAT_TEMPLATE,
+        chat_template=None if template is None else _CHAT_TEMPLATE,
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         marker=None if language.marker == language.placeholder else language.marker,
         embedding_scale=language.embedding_scale,

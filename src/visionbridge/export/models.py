@@ -87,13 +87,12 @@ def load_subject(
     origin = model.origin if stored else Origin("memory", type(model).__name__)
     added = {} if adapter is None else {"adapter": adapter.origin}
     source = Source(origin.kind, origin.name, model_type, origin.revision, family.tower_modules, dict(overrides), added)
-    template = processor.chat_template or processor.tokenizer.chat_template
     placeholder = family.placeholder(processor)
     language = Language(
         processor.tokenizer,
         placeholder,
         family.layout(processor, config),
-        template.get("default") if isinstance(template, dict) else template,
+        processor.chat_template or processor.tokenizer.chat_template,
         processor,
         tower.embedding,
         tower.embedding_scale,

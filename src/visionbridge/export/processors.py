@@ -60,13 +60,17 @@ def has_lanczos() -> bool:
     return tuple(map(int, torchvision.__version__.split(".")[:2])) >= (0, 27)
 
 
+def settings_of(images: Any) -> dict[str, Any]:
+    """The arguments that make an image processor like this one."""
+    return {name: value for name, value in images.to_dict().items() if not name.endswith(("_type", "_class"))}
+
+
 def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
     """A copy of the processor whose image processor has these settings. `size.longest_edge` names part of one."""
     if not overrides:
         return processor
     images = processor.image_processor
-    settings = {name: value for name, value in images.to_dict().items() if not name.endswith(("_type", "_class"))}
-    settings = {name: value for name, value in settings.items() if name not in _AREA_SETTINGS}
+    settings = {name: value for name, value in settings_of(images).items() if name not in _AREA_SETTINGS}
     for key, value in overrides.items():
         if hasattr(images, "merge_size"):
             key = _AREA_SETTINGS.get(key, key)

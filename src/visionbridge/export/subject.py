@@ -41,7 +41,8 @@ class Language:
     tokenizer: Any
     placeholder: str
     layout: Layout
-    chat_template: str | None = None
+    chat_template: str | dict[str, str] | None = None
+    """Of several, the one named `default` is used."""
     processor: Any = None
     """If there is one, its ids are what ours are gated on."""
     embedding: EmbeddingSample | None = None

@@ -63,14 +63,14 @@ def run_jobs(lane: Lane, jobs: Iterable[Job]) -> list[ImageFeatures]:
                 start += len(own)
     lane.finish()
     images.reverse()  # so that each image's raw rows can be dropped once it is arranged
-    found = ((image[0].options.prompt, _finished(lane, *image)) for image in (images.pop() for _ in range(len(images))))
-    return [features if prompt is None else replace(features, prompt=prompt) for prompt, features in found]
+    return [_finished(lane, *images.pop()) for _ in range(len(images))]
 
 
 def _finished(lane: Lane, job: Job, plan: Plan, parts: list[Array]) -> ImageFeatures:
     rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    if reduction := job.options.reduced(job.manifest, plan):
-        return reduce(job.manifest, plan, rows, reduction).copied(lambda rows: lane.copy(rows, True))
-    features = arrange(job.manifest, plan, rows)
-    # What was computed here is not in the memory that a backend keeps for its callers.
-    return features.copied(lambda rows: lane.copy(rows, True)) if plan.unpadding or len(parts) > 1 else features
+    reduction = job.options.reduced(job.manifest, plan)
+    features = reduce(job.manifest, plan, rows, reduction) if reduction else arrange(job.manifest, plan, rows)
+    if reduction or plan.unpadding or len(parts) > 1:
+        # What was computed here is not in the memory that a backend keeps for its callers.
+        features = features.copied(lambda rows: lane.copy(rows, True))
+    return features if job.options.prompt is None else replace(features, prompt=job.options.prompt)

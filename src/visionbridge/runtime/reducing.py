@@ -8,6 +8,7 @@ import numpy as np
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.arranging import arrange, count_rows, newline_rows
+from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Array, ImageFeatures
 from visionbridge.runtime.geometry.plans import Plan
 
@@ -82,7 +83,7 @@ def _pooled(rows: Array, axis: int, length: int, method: str) -> Array:
 
 def _most_different(rows: Array, count: int) -> np.ndarray:
     """Each next row is the one least like any that is already kept, so that blank areas are the first to go."""
-    rows = rows if isinstance(rows, np.ndarray) else rows.get()
+    rows = to_numpy(rows)
     directions = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     kept = [int((directions @ directions.mean(0)).argmin())]
     likeness = np.full(len(rows), -np.inf, np.float32)

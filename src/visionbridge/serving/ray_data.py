@@ -90,9 +90,10 @@ def encode_folder(
 
 def _stamp(path: Path) -> list[int] | None:
     try:
-        return [path.stat().st_size, path.stat().st_mtime_ns]
+        found = path.stat()
     except OSError:
         return None
+    return [found.st_size, found.st_mtime_ns]
 
 
 def _finished(out: Path, job: str, paths: dict[str, Path]) -> set[str]:

@@ -18,7 +18,7 @@ from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.encoders import state_indices
 from visionbridge.export.families import blip2
-from visionbridge.export.processors import fixed_size, timm_rule, with_overrides
+from visionbridge.export.processors import fixed_size, settings_of, timm_rule, with_overrides
 
 DEFAULT_LAYER = -2
 _VISION_HALVES = {"clip": "CLIPVisionModel", "siglip": "SiglipVisionModel"}
@@ -131,6 +131,5 @@ def _processor(checkpoint: Checkpoint, kind: str, overrides: Mapping[str, object
     if overrides and kind == "timm_wrapper":
         raise VisionBridgeError("A timm encoder's preprocessing comes from its config, and cannot be overridden.")
     if overrides.get("do_pad") and kind.startswith("clip"):  # LLaVA-1.5's padding to a square
-        settings = {name: value for name, value in images.to_dict().items() if not name.endswith(("_type", "_class"))}
-        images = transformers.LlavaImageProcessor(**settings)
+        images = transformers.LlavaImageProcessor(**settings_of(images))
     return with_overrides(SimpleNamespace(image_processor=images), overrides).image_processor

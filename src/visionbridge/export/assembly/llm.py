@@ -16,6 +16,4 @@ def load_language(llm: Checkpoint, adapter: Adapter | None = None) -> Language:
     """With no placeholder in the vocabulary, rows go before the text."""
     tokenizer = llm.load(AutoTokenizer, "the tokenizer")
     layout = Layout(place="front" if token_id(tokenizer, PLACEHOLDER) is None else "marker")
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
-    return Language(tokenizer, PLACEHOLDER, layout, template, None, *sample_embedding(llm, adapter))
+    return Language(tokenizer, PLACEHOLDER, layout, tokenizer.chat_template, None, *sample_embedding(llm, adapter))
