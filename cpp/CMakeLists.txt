@@ -46,10 +46,11 @@ target_link_libraries(visionbridge PRIVATE
   ${EXIF_LIBRARY} ${ONNXRUNTIME_LIBRARY})
 # conda-forge's ONNX Runtime needs the newer C++ library that lies beside it, and so does whatever links to this one.
 cmake_path(GET ONNXRUNTIME_LIBRARY PARENT_PATH onnxruntime_folder)
+cmake_path(GET EXIF_LIBRARY PARENT_PATH others_folder)
 # As an expression, since CMake refuses to export a plain path within the build folder, where build-cpp puts it.
 target_link_directories(visionbridge PUBLIC $<1:${onnxruntime_folder}>)
 # INSTALL_RPATH_USE_LINK_PATH leaves such a folder out too.
-set_target_properties(visionbridge PROPERTIES INSTALL_RPATH "${onnxruntime_folder}")
+set_target_properties(visionbridge PROPERTIES INSTALL_RPATH "${onnxruntime_folder};${others_folder}")
 
 find_path(TensorRT_INCLUDE_DIR NvInferRuntime.h HINTS ${TensorRT_ROOT} PATH_SUFFIXES include)
 find_library(TensorRT_LIBRARY nvinfer HINTS ${TensorRT_ROOT} PATH_SUFFIXES lib)

@@ -54,6 +54,7 @@ std::unique_ptr<Backend> open_backend(const Bundle& bundle, const std::string& n
 void prove(const Bundle& bundle, const Backend& backend);
 
 // A GPU's compute capability, such as "sm90". It asks the driver, since both libraries misreport a missing one.
+// That starts CUDA, after which a forked child cannot, so it comes after every check that needs no GPU.
 std::string require_gpu(int index);
 
 }  // namespace vb

@@ -7,9 +7,16 @@
 namespace vb {
 namespace {
 
+// Loading the driver does not start CUDA.
+void* require_driver() {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!driver) fail(VB_UNAVAILABLE, "No GPU was found: there is no NVIDIA driver. Use the cpu backend.");
+  return driver;
+}
+
 std::unique_ptr<Backend> open_named(const Bundle& bundle, const std::string& name, std::string precision, int device,
                                     size_t threads) {
-  if (name != "cpu") require_gpu(device);
+  if (name != "cpu") require_driver();
   if (precision == "auto") precision = name != "cpu" && bundle.manifest().variants.count("fp16") ? "fp16" : "fp32";
   if (!bundle.manifest().variants.count(precision))
     fail(VB_UNAVAILABLE, "The bundle has no ", precision, " variant. Export it again with --precision ", precision,
@@ -30,8 +37,7 @@ std::unique_ptr<Backend> open_tensorrt(const Bundle&, const std::string&, int) {
 #endif
 
 std::string require_gpu(int index) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!driver) fail(VB_UNAVAILABLE, "No GPU was found: there is no NVIDIA driver. Use the cpu backend.");
+  void* const driver = require_driver();
   auto call = [&](const char* name, auto... arguments) {
     const auto function = reinterpret_cast<int (*)(decltype(arguments)...)>(dlsym(driver, name));
     if (const int status = function ? function(arguments...) : -1)

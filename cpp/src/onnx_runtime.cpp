@@ -1,8 +1,15 @@
 // The cpu and cuda backends.
 #include <onnxruntime_cxx_api.h>
 
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <future>
 #include <set>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "backend.hpp"
 #include "error.hpp"
@@ -13,22 +20,49 @@ namespace {
 // Input values in one pass. On a CPU more than one 512 x 512 tile is no faster, and only takes more memory.
 constexpr int64_t kCpuBatchValues = 1 << 20, kGpuBatchValues = 24 << 20;
 
+// Microsoft's builds report to it unless this is set before they start.
+[[maybe_unused]] const int kNoTelemetry = setenv("ORT_DISABLE_TELEMETRY", "1", 0);
+
+// On x86 without VNNI, the usual INT8 kernel saturates.
+bool int8_saturates() {
+#ifdef __x86_64__
+  unsigned eax = 0, ebx, ecx, edx;
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  const bool avx_vnni = eax & 1 << 4;
+  return !avx_vnni && !__builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+// Before 1.30, ONNX Runtime corrupts its heap as it converts our weights for the exact kernel.
+void use_exact_int8(Ort::SessionOptions& options) {
+  std::pair<int, int> version;
+  std::sscanf(Ort::GetVersionString().c_str(), "%d.%d", &version.first, &version.second);
+  if (version < std::pair(1, 30))
+    fail(VB_UNAVAILABLE, "On this processor, which has no VNNI, int8 needs ONNX Runtime 1.30 or newer, and this is ",
+         Ort::GetVersionString(), ". Link to a newer one, as scripts/build-cpp does, or use fp32.");
+  options.AddConfigEntry("session.x64quantprecision", "1");
+}
+
 class OnnxRuntime : public Backend {
  public:
-  OnnxRuntime(const Bundle& bundle, const Variant& variant, int device, size_t threads)
+  OnnxRuntime(const Bundle& bundle, const std::string& precision, int device, size_t threads)
       : input_(bundle.manifest().input), output_(bundle.manifest().output), on_gpu_(device >= 0) {
     environment_.DisableTelemetryEvents();
     Ort::SessionOptions options;
     options.SetIntraOpNumThreads(int(threads)).DisableMemPattern();
     // As the Python runtime sets them.
-    for (const char* entry : {"session.force_spinning_stop", "session.x64quantprecision", "session.disable_quant_qdq"})
+    for (const char* entry : {"session.force_spinning_stop", "session.disable_quant_qdq"})
       options.AddConfigEntry(entry, "1");
+    if (precision == "int8" && int8_saturates()) use_exact_int8(options);
     options.AddConfigEntry("session.intra_op.spin_duration_us", "20");
     if (on_gpu_) {
       Ort::CUDAProviderOptions cuda;
       cuda.Update({{"device_id", std::to_string(device)}, {"use_tf32", "0"}});  // TF32 would miss the FP32 gate
       options.AppendExecutionProvider_CUDA_V2(*cuda).AddConfigEntry("session.record_ep_graph_assignment_info", "1");
     }
+    const Variant& variant = bundle.manifest().variants.at(precision);
     session_ = Ort::Session(environment_, bundle.checked(variant.runtime_graph).c_str(), options);
     if (on_gpu_) refuse_cpu();
   }
@@ -84,12 +118,18 @@ class OnnxRuntime : public Backend {
 
 std::unique_ptr<Backend> open_onnx_runtime(const Bundle& bundle, const std::string& precision, int device,
                                            size_t threads) {
+  if (device >= 0) {
+    const auto providers = Ort::GetAvailableProviders();
+    if (!std::count(providers.begin(), providers.end(), "CUDAExecutionProvider"))
+      fail(VB_UNAVAILABLE, "This ONNX Runtime was built without CUDA.");
+    require_gpu(device);
+  }
   const Variant& variant = bundle.manifest().variants.at(precision);
   // The weights' checksum is compared while they load. Damage outranks the loader's own error.
   auto check = std::async(std::launch::async, [&] { bundle.checked(variant.weights); });
   std::unique_ptr<Backend> backend;
   try {
-    backend = std::make_unique<OnnxRuntime>(bundle, variant, device, threads);
+    backend = std::make_unique<OnnxRuntime>(bundle, precision, device, threads);
   } catch (const Ort::Exception& error) {
     check.get();
     fail(VB_UNAVAILABLE, "ONNX Runtime cannot load the graph: ", error.what());

@@ -79,7 +79,10 @@ class TensorRt : public Backend {
     if (!engine_) fail(VB_UNAVAILABLE, "TensorRT cannot run the engine ", record.file, ": ", Log::last, " ", remedy);
     if (size_t(engine_->getNbOptimizationProfiles()) != largest_.size())
       bundle.damaged(record.file + " has other profiles");
-    for (size_t lane = 0; lane < kLanes; ++lane) idle_.push_back(std::make_unique<Lane>());
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      idle_.push_back(std::make_unique<Lane>());
+      idle_.back()->workspace.reserve(size_t(engine_->getDeviceMemorySizeV2()));  // now, and not under the first burst
+    }
   }
 
   int64_t max_batch(const Shape& item) const override {
@@ -197,15 +200,16 @@ class TensorRt : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> open_tensorrt(const Bundle& bundle, const std::string& precision, int device) {
-  const std::string target = require_gpu(device);
   const int32_t number = getInferLibVersion();
   const std::string version = std::to_string(number / 10000) + "." + std::to_string(number / 100 % 100) + "." +
                               std::to_string(number % 100) + ".";
   const std::string remedy = "With this TensorRT and GPU, run: visionbridge build BUNDLE --precision " + precision;
-  std::string others;
+  std::string target = "this GPU", others;
   for (const Engine& record : bundle.manifest().engines) {
     if (record.precision != precision) continue;
-    if (record.library != "tensorrt" || (record.version + ".").rfind(version, 0) != 0 || record.target != target) {
+    const bool loadable = record.library == "tensorrt" && (record.version + ".").rfind(version, 0) == 0;
+    if (loadable) target = require_gpu(device);
+    if (!loadable || record.target != target) {
       others += " " + record.file + " is for " + record.library + " " + record.version + " on " + record.target + ".";
       continue;
     }
