@@ -69,8 +69,11 @@ def generating(model: Any, inputs: dict[str, Any]) -> Iterator[None]:
 
 def _install(module: Any, hook: Callable[..., Any]) -> None:
     with _INSTALLING:
-        if hook not in module._forward_pre_hooks.values():
+        # Noted on the module, so that a copy of it, which has the hooks too, has the note.
+        installed = vars(module).setdefault("visionbridge_hooks", set())
+        if hook not in installed:
             module.register_forward_pre_hook(hook, with_kwargs=True)
+            installed.add(hook)
 
 
 def _whole_prompt(given: Tensor, ours: Tensor) -> Tensor:

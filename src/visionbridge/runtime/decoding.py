@@ -9,11 +9,11 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from visionbridge.environment import install_line, missing
 from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.runtime.pixel_limit import MAX_PIXELS, allowing
 
 # Not all that Pillow knows: some of its formats start other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
-MAX_PIXELS = 250_000_000
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,23 +25,19 @@ _UPRIGHT = {
 }
 
 
-def open_image(data: bytes) -> Image.Image:
-    """Not `Image.open`, whose limit on pixels is lower than a phone's camera, and belongs to the whole process."""
-    for register in Image.preinit, Image.init:
-        register()
-        for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
-            if accepts is not None and accepts(data[:16]) is True and not _is_heic(data):
-                image = factory(io.BytesIO(data), "")
-                if image.format == "JPEG":
-                    image.decodermaxblock = len(data)  # in one call, since each takes the interpreter's lock again
-                return bounded(image)
-    if not _is_heic(data):
-        raise UnidentifiedImageError
-    if missing("heic"):
-        raise ValueError(f"it is HEIC, which needs pillow-heif. Run: {install_line('heic')}")
-    from pillow_heif import HeifImageFile
+def open_image(file: io.BytesIO) -> Image.Image:
+    """Read the header, and leave the pixels for `apply_policy` to load."""
+    if _is_heic(file.getvalue()):
+        if missing("heic"):
+            raise ValueError(f"it is HEIC, which needs pillow-heif. Run: {install_line('heic')}")
+        from pillow_heif import HeifImageFile
 
-    return bounded(HeifImageFile(io.BytesIO(data)))
+        return bounded(HeifImageFile(file))
+    try:
+        with allowing(MAX_PIXELS):
+            return bounded(Image.open(file, formats=_FORMATS))
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise ValueError(f"it has far too many pixels, and the limit is {MAX_PIXELS // 10**6} megapixels") from error
 
 
 def _is_heic(data: bytes) -> bool:
@@ -70,13 +66,15 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        raise VisionBridgeError(f"Cannot read {name}: it is not a {', '.join(_FORMATS)} or HEIC image.") from error
+        cause = f"it is not a {', '.join(_FORMATS)} or HEIC image, or its header is damaged"
+        raise VisionBridgeError(f"Cannot read {name}: {cause}.") from error
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise VisionBridgeError(f"Cannot read {name}: {getattr(error, 'strerror', None) or summary(error)}.") from error
 
 
 def apply_policy(image: Image.Image) -> Image.Image:
-    image.load()  # before the orientation is read, since Pillow turns a TIFF upright as it loads it
+    with allowing(image.width * image.height):
+        image.load()  # before the orientation is read, since Pillow turns a TIFF upright as it loads it
     if not image.width or not image.height:
         raise ValueError("it has no pixels")
     turn = _UPRIGHT.get(orientation_of(image))

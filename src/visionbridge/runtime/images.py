@@ -1,11 +1,11 @@
 """The images that callers give: paths, files' bytes, PIL images and arrays."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -57,7 +57,7 @@ class ImageSource:
         if isinstance(self.content, Image.Image):
             return self.content.size
         with naming(self.name):
-            self._opened[:] = [open_image(self.content)]
+            self._opened[:] = [open_image(io.BytesIO(self.content))]
         return self._opened[0].size
 
     def key(self) -> bytes:
@@ -77,7 +77,7 @@ class ImageSource:
         if isinstance(self.content, np.ndarray):
             return Image.fromarray(self.content)
         with naming(self.name):
-            return apply_policy(self._opened.pop() if self._opened else open_image(self.content))
+            return apply_policy(self._opened.pop() if self._opened else open_image(io.BytesIO(self.content)))
 
 
 def load_image(image: ImageInput) -> Image.Image:
@@ -100,9 +100,9 @@ def plain_jpeg(source: ImageSource) -> tuple[tuple[int, int], int] | None:
     if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8"):
         return None
     with naming(source.name):
-        image: Any = open_image(data)
+        image = open_image(file := io.BytesIO(data))
         # Other decoders fill a truncated file in without a word.
-        whole = data.rfind(b"\xff\xd9") >= image.fp.tell()
+        whole = data.rfind(b"\xff\xd9") >= file.tell()
         ycbcr = image.mode == "RGB" and image.info.get("adobe_transform", 1) == 1
         return (image.size, orientation_of(image)) if whole and ycbcr and not image.info.get("progressive") else None
 
