@@ -9,7 +9,7 @@ namespace vb {
 namespace {
 
 using nlohmann::json;
-constexpr int64_t kFormatVersion = 2;
+constexpr int64_t kFormatVersion = 3;
 // Far above any model's, and low enough that no product of them overflows.
 constexpr int64_t kLongestEdge = 1 << 16, kMostPixels = int64_t{1} << 31, kMostTiles = 1 << 10;
 
@@ -164,6 +164,34 @@ Text parse_text(const json& value) {
   return text;
 }
 
+Limit parse_limit(const json& value) {
+  Record record(value);
+  const std::string name = record["metric"].get<std::string>();
+  const auto found = std::find(kMetricNames.begin(), kMetricNames.end(), name);
+  if (found == kMetricNames.end()) throw std::out_of_range("unknown metric " + name);
+  const Limit limit{Metric(found - kMetricNames.begin()), record["bound"].get<double>(), record.get("at_least", false)};
+  record.finish();
+  return limit;
+}
+
+// What bundles of formats 1 and 2 were held to, and do not record.
+std::vector<Limit> earlier_limits(const std::string& precision) {
+  if (precision == "fp32") return {{relative_error, 1e-4, false}};
+  if (precision == "int8" || precision == "fp8")
+    return {{mean_cosine, 0.99, true}, {worst_cosine, 0.90, true}, {norm_error, 0.03, false}};
+  return {{mean_cosine, 0.9995, true}, {worst_cosine, 0.99, true}, {norm_error, 0.01, false}};
+}
+
+Variant parse_variant(const std::string& precision, const json& value, int64_t version) {
+  Variant variant{value.at("runtime_graph").get<std::string>(), value.at("weights").get<std::string>(), {}};
+  if (version < 3)
+    variant.limits = earlier_limits(precision);
+  else
+    for (const json& limit : value.at("limits")) variant.limits.push_back(parse_limit(limit));
+  if (variant.limits.empty()) throw std::out_of_range("a variant has no limits");
+  return variant;
+}
+
 Engine parse_engine(const json& value) {
   auto text = [&](const char* name) { return value.at(name).get<std::string>(); };
   Engine engine{text("file"), text("precision"), text("library"), text("version"), text("target"), {}};
@@ -184,7 +212,8 @@ Manifest parse_manifest(const std::string& source) {
   Record record(value);
   if (record["format"] != "visionbridge-bundle")
     fail(VB_BAD_BUNDLE, "This is not a bundle: its bundle.json is another program's.");
-  if (const int64_t version = record.positive("format_version"); version > kFormatVersion)
+  const int64_t version = record.positive("format_version");
+  if (version > kFormatVersion)
     fail(VB_NEWER_FORMAT, "The bundle has format version ", version, ", and this visionbridge reads up to ",
          kFormatVersion, ". Upgrade visionbridge.");
   if (!record.has("geometry")) fail(VB_UNAVAILABLE, "This bundle is a projector alone, and takes no images.");
@@ -201,8 +230,7 @@ Manifest parse_manifest(const std::string& source) {
   manifest.geometry = parse_geometry(record["geometry"]);
   if (record.has("text")) manifest.text = parse_text(record["text"]);
   for (const auto& item : record["variants"].items())
-    manifest.variants[item.key()] = {item.value().at("runtime_graph").get<std::string>(),
-                                     item.value().at("weights").get<std::string>()};
+    manifest.variants[item.key()] = parse_variant(item.key(), item.value(), version);
   if (record.has("engines"))
     for (const json& engine : record["engines"]) manifest.engines.push_back(parse_engine(engine));
   for (const auto& item : record["files"].items()) {

@@ -74,8 +74,19 @@ struct Text {
   Layout layout;
 };
 
+enum Metric { mean_cosine, worst_cosine, norm_error, mean_relative_error, relative_error, kMetrics };
+inline constexpr std::array<const char*, kMetrics> kMetricNames = {"mean_cosine", "worst_cosine", "norm_error",
+                                                                   "mean_relative_error", "relative_error"};
+
+struct Limit {
+  Metric metric;
+  double bound;
+  bool at_least;
+};
+
 struct Variant {
   std::string runtime_graph, weights;
+  std::vector<Limit> limits;
 };
 
 struct Engine {

@@ -76,14 +76,13 @@ std::vector<Probe> read_probes(const Bundle& bundle) {
   return probes;
 }
 
-// The limits are those of bundle/limits.py. Each comparison is written so that NaN fails it.
+// Measures as bundle/gates.py does, and judges by the limits that the bundle records for the variant.
 class Gate {
  public:
-  explicit Gate(const Backend& backend)
-      : backend_(backend), lossy_(backend.precision == "int8" || backend.precision == "fp8") {}
+  Gate(const Backend& backend, const std::vector<Limit>& limits) : backend_(backend), limits_(limits) {}
 
   void add(const float* ours, const float* expected, const std::vector<int64_t>& tokens, int64_t hidden) {
-    double our_total = 0, their_total = 0;
+    double our_total = 0, their_total = 0, errors = 0;
     for (int64_t token : tokens) {
       double product = 0, our_square = 0, their_square = 0, distance = 0;
       for (const float *value = ours + token * hidden, *end = value + hidden; value < end; ++value, ++expected) {
@@ -92,40 +91,48 @@ class Gate {
         their_square += double(*expected) * *expected;
         distance += std::pow(double(*value) - *expected, 2);
       }
-      const double cosine = distance == 0 ? 1 : product / std::sqrt(our_square * their_square);
-      if (backend_.precision == "fp32")
-        require(std::sqrt(distance) <= 1e-4 * std::sqrt(their_square), "a token's relative error");
-      require(cosine >= (lossy_ ? 0.90 : 0.99), "the worst cosine");
+      if (!std::isfinite(distance)) refuse("the embeddings hold NaN or infinity");
+      const double cosine = distance == 0 ? 1 : share(product, std::sqrt(our_square * their_square));
+      const double error = share(std::sqrt(distance), std::sqrt(their_square));
+      metrics_[worst_cosine] = count_++ ? std::min(metrics_[worst_cosine], cosine) : cosine;
+      raise(relative_error, error);
       cosines_ += cosine;
-      ++count_;
+      errors += error;
       our_total += our_square;
       their_total += their_square;
     }
-    require(std::abs(std::sqrt(our_total) - std::sqrt(their_total)) <= (lossy_ ? 0.03 : 0.01) * std::sqrt(their_total),
-            "the norm");
+    raise(mean_relative_error, errors / double(tokens.size()));
+    raise(norm_error, share(std::abs(std::sqrt(our_total) - std::sqrt(their_total)), std::sqrt(their_total)));
   }
 
-  void finish() const {
+  void finish() {
     if (!count_) fail(VB_GATE_FAILED, "None of the bundle's probes fits this engine, so it cannot be checked.");
-    require(cosines_ / count_ >= (lossy_ ? 0.99 : 0.9995), "the mean cosine");
+    metrics_[mean_cosine] = cosines_ / double(count_);
+    for (const auto& [metric, bound, at_least] : limits_)
+      if (const double value = metrics_[metric]; at_least ? value < bound : value > bound)
+        refuse(kMetricNames[metric], " is ", value, ", and must be ", at_least ? ">= " : "<= ", bound);
   }
 
  private:
-  void require(bool holds, const char* measure) const {
-    if (!holds)
-      fail(VB_GATE_FAILED, "The ", backend_.name, " backend will not serve in ", backend_.precision,
-           ", since it does not match PyTorch: ", measure, " is outside its gate.");
+  static double share(double part, double whole) { return part / std::max(whole, 1e-30); }
+  void raise(Metric metric, double value) { metrics_[metric] = std::max(metrics_[metric], value); }
+  template <class... Parts>
+  void refuse(const Parts&... cause) const {
+    fail(VB_GATE_FAILED, "The ", backend_.name, " backend will not serve in ", backend_.precision,
+         ", since it does not match PyTorch: ", cause..., ".");
   }
 
   const Backend& backend_;
-  bool lossy_;
-  double cosines_ = 0, count_ = 0;
+  const std::vector<Limit>& limits_;
+  std::array<double, kMetrics> metrics_{};
+  double cosines_ = 0;
+  int64_t count_ = 0;
 };
 
 }  // namespace
 
 void prove(const Bundle& bundle, const Backend& backend) {
-  Gate gate(backend);
+  Gate gate(backend, bundle.manifest().variants.at(backend.precision).limits);
   const int64_t hidden = bundle.manifest().hidden_size;
   for (const Probe& probe : read_probes(bundle)) {
     const Shape item(probe.shape.begin() + 1, probe.shape.end());

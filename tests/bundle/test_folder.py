@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import pictures
 
-from visionbridge import Encoder, VisionBridgeError
+from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import FORMAT_VERSION
 from visionbridge.parity import verify
@@ -23,7 +23,7 @@ def edit(bundle, change):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_bundle_of_each_released_format_opens_whole(version, tmp_path):
-    folder, (rows, length) = RELEASED / f"format-{version}", {1: (28, 48), 2: (55, 58)}[version]
+    folder, (rows, length) = RELEASED / f"format-{version}", {1: (28, 48), 2: (55, 58), 3: (16, 19)}[version]
     report = verify(folder, backend="cpu", precision="all", probes_only=True)
     assert report.passed
     assert [variant.precision for variant in report.variants] == ["fp32", "fp16", "int8"]
@@ -33,6 +33,24 @@ def test_a_bundle_of_each_released_format_opens_whole(version, tmp_path):
     assert encoder.prompt(f"a{encoder.text.image_marker}b", features).input_ids.shape == (1, length)
     build_engine(copy := shutil.copytree(folder, tmp_path / "copy"))
     np.testing.assert_equal(*map(vars, features + Encoder.load(copy, "cpu").encode([np.zeros((40, 90, 3), np.uint8)])))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_keeps_its_earlier_limits_even_once_an_engine_is_added(version, tmp_path):
+    build_engine(raised := shutil.copytree(RELEASED / f"format-{version}", tmp_path / "raised"))
+    assert Bundle.open(raised).manifest.format_version == FORMAT_VERSION
+    for folder in RELEASED / f"format-{version}", raised:
+        report = verify(folder, backend="cpu", precision="fp32,int8", probes_only=True)
+        bounds = [[limit.bound for limit in variant.gates[0].limits] for variant in report.variants]
+        assert bounds == [[1e-4], [0.99, 0.9, 0.03]]
+        assert all(gate.limits for gate in Bundle.open(folder).manifest.parity)
+
+
+def test_probes_are_judged_by_the_limits_that_the_bundle_records(tmp_path):
+    folder = shutil.copytree(RELEASED / "format-3", tmp_path / "bundle")
+    edit(folder, lambda m: m["variants"]["int8"]["limits"][0].update(bound=0.9999999))
+    with pytest.raises(GateError, match=r"mean_cosine is 0\.99"):
+        Encoder.load(folder, "cpu", "int8")
 
 
 def test_a_bundle_holds_no_path_and_works_once_moved(tiled, bundle, tmp_path, monkeypatch):
@@ -70,6 +88,8 @@ def test_a_damaged_file_is_named(bundle, name, damage, message):
         (lambda m: m.pop("hidden_size"), "damaged.*hidden_size"),
         (lambda m: m["geometry"].update(flip=True), "damaged.*flip"),
         (lambda m: m["variants"]["fp32"].update(weights="../fp32.weights"), "damaged.*weights"),
+        (lambda m: m["variants"]["fp32"].pop("limits"), "damaged.*no limits"),
+        (lambda m: m["variants"]["fp32"]["limits"][0].update(metric="psnr"), "damaged.*unknown metric psnr"),
         (lambda m: m.update(probes="/probes.safetensors"), "damaged.*probes"),
     ],
 )

@@ -22,7 +22,12 @@ def failed(ours, precision):
 
 @pytest.mark.parametrize(
     ("precision", "mean", "worst", "norm"),
-    [("fp16", 0.9995, 0.99, 0.01), ("bf16", 0.9995, 0.99, 0.01), ("int8", 0.99, 0.9, 0.03), ("fp8", 0.99, 0.9, 0.03)],
+    [
+        ("fp16", 0.9995, 0.99, 0.01),
+        ("bf16", 0.9995, 0.99, 0.01),
+        ("int8", 0.999, 0.95, 0.03),
+        ("fp8", 0.999, 0.95, 0.03),
+    ],
 )
 def test_each_limit_is_where_the_design_puts_it(precision, mean, worst, norm):
     for sign, expected in (1, 0), (-1, 1):
@@ -33,14 +38,19 @@ def test_each_limit_is_where_the_design_puts_it(precision, mean, worst, norm):
 
 
 def test_a_margin_is_a_share_of_the_allowance():
-    for ours in turned(ROWS, 0.995), ROWS * 1.015:
+    for ours in turned(ROWS, 0.9995), ROWS * 1.015:
         result = compare_rows([(ours, ROWS)], "int8")
         assert (has_margin(result, 0.51), has_margin(result, 0.49)) == (True, False)
 
 
 def test_one_wrong_token_fails_fp32():
-    for factor, expected in (1.00009, []), (1.00011, ["relative_error"]):
+    for factor, expected in (1.0049, []), (1.0051, ["relative_error"]):
         assert failed(np.vstack([ROWS[:1] * factor, ROWS[1:]]), "fp32") == expected
+
+
+def test_one_image_that_is_slightly_wrong_throughout_fails_fp32_among_sound_ones():
+    for factor, passes in (1.00009, True), (1.00011, False):
+        assert compare_rows([(ROWS, ROWS), (ROWS[:9] * factor, ROWS[:9]), (ROWS, ROWS)], "fp32").passed == passes
 
 
 @pytest.mark.parametrize(

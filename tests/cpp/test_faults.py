@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from native import BAD_BUNDLE, BAD_IMAGE, GATE_FAILED, INVALID_ARGUMENT, NEWER_FORMAT, UNAVAILABLE, request_for
+from native import BAD_BUNDLE, BAD_IMAGE, GATE_FAILED, INVALID_ARGUMENT, NEWER_FORMAT, ROOT, UNAVAILABLE, request_for
 from support import encoded, pictures, with_orientation
 
 from visionbridge.bundle.folder import Bundle
@@ -74,6 +74,8 @@ def test_a_damaged_bundle_names_its_cause(tiled, drive, tmp_path):
         (("geometry", "tile", 0), 0, BAD_BUNDLE, "tile must be"),
         (("files", "../secret"), {"size": 1, "sha256": ""}, BAD_BUNDLE, "outside the bundle"),
         (("variants", "fp32", "runtime_graph"), "/etc/hostname", BAD_BUNDLE, "no checksum"),
+        (("variants", "fp32", "limits"), [], BAD_BUNDLE, "no limits"),
+        (("variants", "fp32", "limits", 0, "metric"), "psnr", BAD_BUNDLE, "unknown metric psnr"),
         (("files", "fp32.weights", "size"), 5, BAD_BUNDLE, "bytes instead of 5"),
         (("files", "fp32.weights", "sha256"), "0", BAD_BUNDLE, "fp32.weights does not match"),
     ]
@@ -105,7 +107,21 @@ def test_a_variant_that_fails_its_probes_does_not_serve(exported, drive, tmp_pat
     Probes([Probe(case.batch, case.tokens, case.rows * 1.05)]).save(opened.folder / opened.manifest.probes)
     seal(opened.folder, opened.manifest)
     (answer,) = drive({"bundle": opened.folder, "precision": "int8"})
-    assert answer["status"] == GATE_FAILED and "the norm" in answer["message"]
+    assert answer["status"] == GATE_FAILED and "norm_error is 0.04" in answer["message"]
+
+
+@pytest.mark.parametrize(("version", "serves"), [(1, True), (2, True), (3, False)])
+def test_probes_are_judged_by_the_limits_of_their_bundle(version, serves, drive, tmp_path):
+    """A mean cosine near 0.995 was enough before format 3."""
+    opened = Bundle.open(shutil.copytree(ROOT / f"tests/bundle/released/format-{version}", tmp_path / "bundle"))
+    cases = Probes.load(opened.checked(opened.manifest.probes)).cases
+    moved = [
+        Probe(c.batch, c.tokens, c.rows + np.roll(c.rows, 8, -1) * np.float32([0.1] * 8 + [-0.1] * 8)) for c in cases
+    ]
+    Probes(moved).save(opened.folder / opened.manifest.probes)
+    seal(opened.folder, opened.manifest)
+    (answer,) = drive({"bundle": opened.folder, "precision": "int8"})
+    assert ("mean_cosine is 0.99" not in answer.get("message", ""), "status" not in answer) == (serves, serves)
 
 
 @pytest.mark.skipif(find_gpu() is not None, reason="about a machine with no GPU")

@@ -139,7 +139,7 @@ def test_a_wrong_wrapper_fails_the_gate_and_leaves_the_old_bundle(exported, bund
     forward = llava.Body.forward
     monkeypatch.setattr(llava.Body, "forward", lambda self, pixels: forward(self, pixels.flip(1)))
     before = (bundle / "bundle.json").read_bytes()
-    with pytest.raises(GateError, match="fp32 rows: relative_error"):
+    with pytest.raises(GateError, match="fp32 rows: mean_relative_error"):
         export_model(exported("llava-clip").checkpoint, bundle, force=True)
     assert (bundle / "bundle.json").read_bytes() == before
     assert list(bundle.parent.iterdir()) == [bundle]

@@ -25,14 +25,9 @@ from visionbridge.bundle.writing import write_file
 from visionbridge.checkpoints.halves import load_llm
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export import noise
-from visionbridge.export.assembly.encoder import DEFAULT_LAYER, VisionEncoder, load_encoder
+from visionbridge.export.assembly.encoder import DEFAULT_LAYER, load_encoder
 from visionbridge.export.assembly.llm import load_language
-from visionbridge.export.evidence import drawn_images
-from visionbridge.export.items import our_items, together
-from visionbridge.export.processors import Normalization
 from visionbridge.export.projectors import save_projector
-from visionbridge.export.subject import PixelTower
 from visionbridge.progress import log, task
 
 _FEWEST_IMAGES, _HELD_OUT_SHARE, _MOST_HELD_OUT, _TYPICAL_IMAGES = 8, 10, 256, 64
@@ -70,8 +65,6 @@ def align_projector(
             half = accelerator.device.type == "cuda" and torch.cuda.is_bf16_supported()
             model = load_llm(sources[1], (), torch.bfloat16 if half else torch.float32).requires_grad_(False)
             language = load_language(sources[1])
-        if settings.kind in ("linear", "mlp") and vision.spatial and accelerator.is_main_process:
-            _warn_if_noisy(vision)
         features = Features(work)
         features.compute(vision, paths, accelerator)
 
@@ -90,13 +83,6 @@ def align_projector(
         notes["settings"] = {"feature_layer": layer, "class_token": settings.class_token} if vision.spatial else {}
         save_projector(scaled.folded(), out, notes | asdict(result))
     return result
-
-
-def _warn_if_noisy(vision: VisionEncoder) -> None:
-    """Before the training, which may take hours."""
-    tiles = together([item for image in drawn_images() for item in our_items(vision.geometry, image)]).items
-    if noise.is_noisy(PixelTower(vision.module, Normalization.of(vision.processor)), tiles):
-        log.warning("This encoder amplifies FP32's rounding, so export's FP32 gate may refuse it. %s", noise.REMEDY)
 
 
 def _split(captions: Sequence[Caption], seed: int) -> tuple[list[Path], list[Example], list[Example]]:

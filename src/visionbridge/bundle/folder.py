@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from visionbridge.bundle.limits import with_earlier_limits
 from visionbridge.bundle.manifest import (
     FORMAT,
     FORMAT_VERSION,
@@ -53,12 +54,17 @@ class Bundle:
                     f"The bundle {folder} has format version {header.format_version}, and this visionbridge reads "
                     f"up to {FORMAT_VERSION}. Upgrade visionbridge."
                 )
-            return cls(folder, msgspec.json.decode(text, type=Manifest))
+            manifest = msgspec.json.decode(text, type=Manifest)
         except OSError as error:
             cause = f"cannot read its {MANIFEST} ({error.strerror})" if folder.is_dir() else "there is no such folder"
             raise VisionBridgeError(f"{folder} is not a bundle: {cause}.") from error
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise _damaged(folder, f"{MANIFEST} is not valid ({error})") from error
+        if manifest.format_version < 3:
+            manifest = with_earlier_limits(manifest)
+        if not all(variant.limits for variant in manifest.variants.values()):
+            raise _damaged(folder, f"{MANIFEST} has a variant with no limits")
+        return cls(folder, manifest)
 
     @property
     def quoted(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from visionbridge.bundle.limits import judge
+from visionbridge.bundle.limits import Limits, judge
 from visionbridge.bundle.manifest import GateResult, Precision
 
 NOT_FINITE = "the rows hold NaN or infinity"
@@ -24,11 +24,12 @@ def token_errors(ours: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, n
 class RowComparison:
     """The rows gate, one image at a time, in constant memory."""
 
-    def __init__(self, precision: Precision, simulated: bool = False) -> None:
-        self._gate, self._simulated = f"{precision} rows", simulated
+    def __init__(self, precision: Precision, simulated: bool = False, limits: Limits = ()) -> None:
+        self._gate, self._simulated, self._limits = f"{precision} rows", simulated, limits
         self._fault: str | None = None
         self._tokens = 0
         self._cosine_sum, self._worst_cosine, self._norm_error, self._relative_error = 0.0, 1.0, 0.0, 0.0
+        self._mean_relative_error = 0.0
 
     def add(self, ours: np.ndarray, reference: np.ndarray) -> None:
         if ours.shape != reference.shape:
@@ -43,6 +44,7 @@ class RowComparison:
             self._worst_cosine = min(self._worst_cosine, cosine.min())
             self._norm_error = max(self._norm_error, abs(norm - expected) / max(expected, 1e-30))
             self._relative_error = max(self._relative_error, error.max())
+            self._mean_relative_error = max(self._mean_relative_error, error.mean())
 
     def result(self) -> GateResult:
         if self._fault or not self._tokens:
@@ -51,9 +53,10 @@ class RowComparison:
             "mean_cosine": self._cosine_sum / self._tokens,
             "worst_cosine": self._worst_cosine,
             "norm_error": self._norm_error,
+            "mean_relative_error": self._mean_relative_error,
             "relative_error": self._relative_error,
         }
-        return judge(self._gate, metrics, self._simulated)
+        return judge(self._gate, metrics, self._simulated, self._limits)
 
 
 class PixelComparison:
@@ -82,8 +85,9 @@ def _compare(comparison: RowComparison | PixelComparison, pairs: Pairs) -> GateR
     return comparison.result()
 
 
-def compare_rows(pairs: Pairs, precision: Precision, simulated: bool = False) -> GateResult:
-    return _compare(RowComparison(precision, simulated), pairs)
+def compare_rows(pairs: Pairs, precision: Precision, simulated: bool = False, limits: Limits = ()) -> GateResult:
+    """By the precision's own limits, unless it is given those that a bundle records."""
+    return _compare(RowComparison(precision, simulated, limits), pairs)
 
 
 def compare_pixels(pairs: Pairs) -> GateResult:

@@ -13,10 +13,11 @@ from visionbridge.errors import VisionBridgeError
 
 MANIFEST = "bundle.json"
 FORMAT = "visionbridge-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+EMBEDDING_METRICS = "mean_cosine", "worst_cosine", "norm_error", "mean_relative_error", "relative_error"
 
 
 Kind = Literal["hub", "folder", "file", "memory"]
@@ -51,12 +52,26 @@ class Tensor(Record, frozen=True):
     """A string is a symbolic axis."""
 
 
+class Limit(Record, frozen=True):
+    metric: str
+    bound: float
+    at_least: bool = False
+
+    def holds(self, value: float) -> bool:
+        return value >= self.bound if self.at_least else value <= self.bound
+
+    def __str__(self) -> str:
+        return f"{'>=' if self.at_least else '<='} {self.bound:g}"
+
+
 class GateResult(Record, frozen=True):
     gate: str
     metrics: dict[str, float]
     failures: tuple[str, ...] = ()
     simulated: bool = False
     """The CPU imitated this precision's rounding and overflow."""
+    limits: tuple[Limit, ...] = ()
+    """What the metrics were judged by. A metric with no limit is only reported."""
 
     @property
     def passed(self) -> bool:
@@ -78,6 +93,12 @@ class Variant(Record, frozen=True):
     """For ONNX Runtime, with its fused operators, over the same weights."""
     weights: FileName
     quantization: Quantization | None = None
+    limits: tuple[Limit, ...] = ()
+    """What its embeddings were held to at export, and what its probes are judged by."""
+
+    def __post_init__(self) -> None:
+        if unknown := {limit.metric for limit in self.limits}.difference(EMBEDDING_METRICS):
+            raise ValueError(f"unknown metric {min(unknown)}")
 
 
 class Tap(Record, frozen=True):
@@ -110,6 +131,8 @@ class Engine(Record, frozen=True):
     profiles: tuple[Profile, ...]
     proven_on: str | None = None
     """The GPU on which the engine passed its probes when it was built."""
+    fused_attention: bool = True
+    """False if the builder found no fused kernel for an attention, which then takes memory quadratic in tokens."""
 
 
 class File(Record, frozen=True):

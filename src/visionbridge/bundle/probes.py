@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.limits import Limits
 from visionbridge.bundle.manifest import GateResult, Precision
 
 _KEPT_TOKENS = 64
@@ -78,6 +79,7 @@ def check_probes(
     precision: Precision,
     max_batch: Callable[[tuple[int, ...]], int] | None = None,
     simulated: bool = False,
+    limits: Limits = (),
 ) -> GateResult:
     """Run each probe whole, and with `max_batch` also as [A], [A, A], [A, B], [B, A] and as a full batch."""
 
@@ -95,4 +97,4 @@ def check_probes(
                     return
                 yield from zip(rows[:, case.tokens], case.rows[order], strict=True)
 
-    return compare_rows(pairs(), precision, simulated)
+    return compare_rows(pairs(), precision, simulated, limits)

@@ -57,13 +57,9 @@ def gather_evidence(subject: Subject, calibration: PathLike | None) -> Evidence:
     return replace(evidence, fitting=sample.fitting, held_out=held_out)
 
 
-def drawn_images() -> list[Image.Image]:
-    return [scene(*size, seed) for seed, size in enumerate(_SIZES)]
-
-
 def _from_images(subject: ImageSubject) -> Evidence:
     reference, geometry, instruction = subject.reference, subject.geometry, subject.instruction()
-    images = drawn_images()
+    images = [scene(*size, seed) for seed, size in enumerate(_SIZES)]
     pixels, sampled = PixelComparison(), []
     for index, image in enumerate(images):
         items = reference.items(image, instruction)

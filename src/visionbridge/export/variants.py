@@ -10,7 +10,6 @@ import onnx_ir as ir
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.limits import enforce
 from visionbridge.bundle.manifest import GateResult, Precision, Tap, Variant
-from visionbridge.export import noise
 from visionbridge.export.evidence import Evidence
 from visionbridge.export.graphs.files import cpu_backend, save_variant, simulated_backend
 from visionbridge.export.precision.half import HALVES, to_half
@@ -56,6 +55,6 @@ def gate_variant(folder: Path, variant: Variant, precision: Precision, evidence:
         for open_backend in openers:
             backend = open_backend(folder, variant, precision)
             pairs = [pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True)]
-            results.append(compare_rows(pairs, precision, backend.simulated))
-    enforce(results, "The exported tower", noise.explain(pairs) if precision == "fp32" else "")
+            results.append(compare_rows(pairs, precision, backend.simulated, variant.limits))
+    enforce(results, "The exported tower")
     return results

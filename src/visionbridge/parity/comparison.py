@@ -40,8 +40,9 @@ class _Contender:
     def __init__(self, encoder: Encoder, result: VariantResult) -> None:
         self.encoder, self.result = encoder, result
         self.pixels, self.tally = PixelComparison(), Tally()
-        self.rows = RowComparison(encoder.precision, encoder.tower.simulated)
-        self.from_files = RowComparison(encoder.precision)
+        self.limits = encoder.bundle.variant(encoder.precision).limits
+        self.rows = RowComparison(encoder.precision, encoder.tower.simulated, self.limits)
+        self.from_files = RowComparison(encoder.precision, limits=self.limits)
         self.worst: tuple[float, Batch | None] = -1.0, None
         """The largest error of any item, and that item."""
 
@@ -137,7 +138,7 @@ class Comparison:
                 (found,) = contender.encoder.run([Job(source, manifest, Options(instruction=instruction))])
                 contender.from_files.add(found.embeddings, arrange(manifest, plan, expected).embeddings)
             contender.rows.add(ours, expected)
-            gate = compare_rows([(ours, expected)], tower.precision, tower.simulated)
+            gate = compare_rows([(ours, expected)], tower.precision, tower.simulated, contender.limits)
             results.append(result := ImageResult(name, gate, plan.grid, {}, [], manifest.rows_per_item is None))
             if not gate.metrics:
                 if fits:

@@ -16,8 +16,9 @@ def run_probes(bundle: Bundle, backend: Backend) -> GateResult:
     if not cases:
         raise GateError("None of the bundle's probes fits this engine, so it cannot be checked.")
     max_batch = None if backend.name == "cpu" else backend.max_batch
+    limits = bundle.variant(backend.precision).limits
     try:
-        return check_probes(cases, backend.run, backend.precision, max_batch, backend.simulated)
+        return check_probes(cases, backend.run, backend.precision, max_batch, backend.simulated, limits)
     except NotFiniteError:
         return GateResult(f"{backend.precision} rows", {}, (NOT_FINITE,), backend.simulated)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from visionbridge.bundle.limits import LIMITS
 from visionbridge.bundle.manifest import Precision, Variant
 from visionbridge.export.graphs.fused_attention import fuse_attention
 from visionbridge.export.graphs.integer_products import use_integer_products
@@ -16,7 +17,8 @@ _INLINE_BYTES = 256
 
 
 def save_variant(model: ir.Model, folder: Path, precision: Precision) -> Variant:
-    variant = Variant(f"{precision}.onnx", f"{precision}.runtime.onnx", f"{precision}.weights")
+    files = f"{precision}.onnx", f"{precision}.runtime.onnx", f"{precision}.weights"
+    variant = Variant(*files, limits=LIMITS[f"{precision} rows"])
     (folder / variant.weights).unlink(missing_ok=True)  # not overwritten, since an earlier trial may have it mapped
     ir.save(model, folder / variant.graph, external_data=variant.weights, size_threshold_bytes=_INLINE_BYTES)
     (folder / variant.weights).touch()  # a tiny model may have put nothing in it
