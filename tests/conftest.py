@@ -1,12 +1,15 @@
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pytest
+import simulated
 from filelock import FileLock
 from hypothesis import settings
 from support import pictures
@@ -20,10 +23,30 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+HAS_CARD = find_gpu() is not None
+if not HAS_CARD:
+    simulated.install()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and find_gpu() is None:
-            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        if item.get_closest_marker("simulated") and HAS_CARD:
+            item.add_marker(pytest.mark.skip(reason="about what only the simulated device can see"))
+        if item.get_closest_marker("tensorrt") and not (find_spec("tensorrt") or find_spec("tensorrt_rtx")):
+            item.add_marker(pytest.mark.skip(reason="no TensorRT"))
+
+
+@pytest.fixture(scope="module")
+def device():
+    """The simulated device, plugged in. None if there is a card."""
+    with nullcontext() if HAS_CARD else simulated.plugged_in() as found:
+        yield found
+
+
+@pytest.fixture
+def no_hazards(device):
+    yield
+    assert device is None or device.take_hazards() == []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +54,7 @@ def shared(tmp_path_factory):
     """A folder for all of this run's workers. It holds the cache too, which keeps the user's own out of the tests."""
     own = tmp_path_factory.getbasetemp()
     folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = Path(os.environ.get("VISIONBRIDGE_TEST_EXPORTS", folder))  # for several runs to share
     os.environ["VISIONBRIDGE_CACHE"] = str(folder / "cache")
     return folder
 

@@ -9,7 +9,9 @@
 namespace vb {
 namespace {
 
-constexpr int64_t kMostPaddedPixels = 400'000'000, kMostTiledPixels = int64_t{1} << 31;
+// As in runtime/geometry/bounds.py.
+constexpr int64_t kLongestEdge = 4'000'000, kMostPixels = 400'000'000, kFreePixels = 64'000'000, kGrowth = 4;
+constexpr int64_t kMostTiledPixels = int64_t{1} << 31;
 constexpr double kWorthShrinking = 1.1;
 
 int64_t ceiling(int64_t top, int64_t bottom) { return (top + bottom - 1) / bottom; }
@@ -44,7 +46,6 @@ struct Planner {
     Size size = image;
     if (rule.square_fill && size.width != size.height) {
       size = {longer(image), longer(image)};
-      if (size.area() > kMostPaddedPixels) too_thin("which pads it to a square");
       plan.steps.push_back(Pad{size, *rule.square_fill});
     }
     const Size given = size;
@@ -204,11 +205,40 @@ struct Planner {
   }
 };
 
+template <class... Parts>
+[[noreturn]] void too_long(Size image, const Parts&... cause) {
+  fail(VB_BAD_IMAGE, "A ", image.width, " x ", image.height, " image is too long for this model: ", cause...,
+       ". Crop it.");
+}
+
+// Resizing goes horizontally first, so a very narrow image grows wide while it is still tall.
+void check_sizes(const Plan& plan, Size image) {
+  auto check = [&](Size size, int64_t limit) {
+    if (const double pixels = double(size.width) * double(size.height); pixels > double(limit))
+      too_long(image, "preparing it would take ", int64_t(pixels / 1e6), " megapixels, and the limit is ",
+               limit / 1'000'000);
+  };
+  Size size = image;
+  for (const auto& step : plan.steps) {
+    if (const auto* resize = std::get_if<Resize>(&step)) {
+      const Size result{resize->x.kept, resize->y.kept};
+      check(result, kMostPixels);
+      const int64_t ends = std::max(size.area(), result.area());
+      check({result.width, size.height}, std::clamp(kGrowth * ends, kFreePixels, kMostPixels));
+      size = result;
+    }
+    if (const auto* pad = std::get_if<Pad>(&step)) check(size = pad->size, kMostPixels);
+    if (const auto* restart = std::get_if<Restart>(&step)) size = restart->size;
+  }
+}
+
 }  // namespace
 
 Plan plan_image(const Manifest& manifest, Size image, bool accompanied) {
   const int64_t rows = manifest.rows_per_item;
+  if (longer(image) > kLongestEdge) too_long(image, "an edge may have up to 4,000,000 pixels");
   Plan plan = std::visit(Planner{manifest.geometry.tile, image, rows, accompanied}, manifest.geometry.rule);
+  check_sizes(plan, image);
   for (const auto& step : plan.steps) {
     if (const Cut* cut = std::get_if<Cut>(&step)) {
       if (cut->rows < 1 || cut->columns < 1) fail(VB_BAD_BUNDLE, "The bundle is damaged: its geometry makes no tiles.");

@@ -16,8 +16,7 @@ _MODULES = {
     "align": ["accelerate", "charset_normalizer"],
     "serve": ["fastapi", "uvicorn", "python_multipart", "prometheus_client"],
     "ray": ["ray"],
-    "rtx": ["polygraphy", "cupy", "simplejpeg"],
-    "tensorrt": ["polygraphy", "cupy", "simplejpeg"],
+    "device": ["polygraphy", "cupy", "simplejpeg", "onnx_ir"],
 }
 
 

@@ -1,5 +1,6 @@
 """Real TensorRT-RTX builds. A build shows that a graph is accepted and its attention fused, not that it runs."""
 
+import logging
 import shutil
 
 import msgspec
@@ -19,12 +20,6 @@ from visionbridge.runtime import build_engine
 pytestmark = pytest.mark.skipif(find_gpu() is not None, reason="about building with no GPU")
 
 
-@pytest.fixture
-def fused_only(monkeypatch):
-    """With no attention marked decomposable, a build passes only if every one gets a fused kernel."""
-    monkeypatch.setattr(builder, "_allow_unfusable_attention", lambda trt, network: None)
-
-
 def test_a_moved_bundle_builds_quietly(tiled, tmp_path, capfd):
     folder = shutil.copytree(tiled.bundle, tmp_path / "moved")
     engine = build_engine(folder)
@@ -33,11 +28,49 @@ def test_a_moved_bundle_builds_quietly(tiled, tmp_path, capfd):
     assert capfd.readouterr().out == ""
 
 
-def test_a_failed_build_gives_tensorrts_cause_and_changes_nothing(bundle, fused_only):
+def test_a_failed_build_gives_tensorrts_cause_and_changes_nothing(exported, tmp_path):
+    bundle = shutil.copytree(exported("idefics3").bundle, tmp_path / "bundle")
     before = sorted(bundle.iterdir())
-    with pytest.raises(VisionBridgeError, match=r"(?is)cannot build the fp32 engine.*attention"):
-        build_engine(bundle, "fp32")
+    with pytest.raises(VisionBridgeError, match=r"(?is)cannot build the fp8 engine for sm80: .*fp8"):
+        build_engine(bundle, "fp8", "sm80")
     assert sorted(bundle.iterdir()) == before
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("visionbridge"), "propagate", True)
+    return caplog
+
+
+def test_attention_that_does_not_fuse_is_built_unfused_and_says_so(bundle, monkeypatch, warnings, run):
+    assert build_engine(bundle).fused_attention and "may be unfused" not in warnings.text
+    monkeypatch.setattr(builder, "_has_no_kernel", lambda trt, query: False)  # so that only the builder knows
+    assert not build_engine(bundle, "fp32").fused_attention
+    assert "found no fused kernel" in warnings.text and "up to 32 tiles" in warnings.text
+    assert run("inspect", bundle).out.count("attention may be unfused") == 1
+
+
+def with_geometry(folder, **changes):
+    opened = Bundle.open(folder)
+    geometry = msgspec.structs.replace(opened.manifest.geometry, **changes)
+    return Bundle(folder, msgspec.structs.replace(opened.manifest, geometry=geometry))
+
+
+@pytest.mark.parametrize("tokens", [4096, 65536], ids=["too large", "too large to be measured"])
+def test_unfused_attention_lowers_the_default_tokens_to_fit(exported, warnings, tokens):
+    opened = with_geometry(exported("qwen2-vl").bundle, most=tokens * 8 * 8)
+    engine, _ = builder.build_plan(opened, "fp32", None, None, None, None, max_memory=1)
+    assert 2**29 < max(profile.memory for profile in engine.profiles) <= 2**30
+    assert f"1 x {engine.profiles[-1].largest[1]} tokens" in warnings.text
+
+
+def test_unfused_attention_lowers_the_default_batch_but_never_a_named_one(bundle):
+    limit = build_engine(bundle, "fp32").profiles[0].memory / 2**30 * 0.96
+    (profile,) = build_engine(bundle, "fp32", max_memory=limit).profiles
+    assert 1 < profile.largest[0] < 32 and profile.memory <= limit * 2**30
+    for options in {"max_batch": 32, "max_memory": limit}, {"max_memory": limit / 1000}:
+        with pytest.raises(VisionBridgeError, match=r"would need.*may be unfused.*--max-memory"):
+            build_engine(bundle, "fp32", **options)
 
 
 def test_an_engine_supersedes_only_its_own_kind(bundle):
@@ -74,7 +107,7 @@ def test_the_profile_with_the_largest_batch_is_chosen():
 
 def test_a_gpu_that_cuda_cannot_start_on_is_reported_as_unavailable(bundle, monkeypatch):
     monkeypatch.setattr("visionbridge.runtime.building.find_gpu", lambda: Gpu(0, "A100", "sm80"))
-    with pytest.raises(UnavailableError, match="CUDA 13 cannot start on this A100"):
+    with pytest.raises(UnavailableError, match=r"CUDA cannot start on this A100.*-cu12"):
         build_engine(bundle)
 
 

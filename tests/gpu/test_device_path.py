@@ -1,93 +1,33 @@
-"""What only a GPU can show. `scripts/gpu-check` runs these."""
+"""From images to embeddings and on into an LLM, on both runners."""
 
-import shutil
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-
-import msgspec
+import cupy
 import numpy as np
 import pytest
 import torch
+from on_gpu import IMAGES, assert_close, captured, device_tiles, plant
 from PIL import Image
-from support import encoded, pictures, with_orientation
+from support import encoded
 
 from visionbridge import Encoder, GateError, VisionBridgeError
-from visionbridge.bundle.folder import Bundle
-from visionbridge.bundle.gates import compare_pixels, compare_rows
-from visionbridge.bundle.probes import Probe, Probes
-from visionbridge.bundle.rules import Area, BestFit, ClosestRatio, FixedSize, Tiles
-from visionbridge.bundle.writing import seal
-from visionbridge.export import export_projector, load_tower_module
+from visionbridge.bundle.gates import compare_pixels
+from visionbridge.bundle.rules import Area, BestFit, ClosestRatio, FixedSize, Quarters, Tiles
+from visionbridge.errors import BackendError
+from visionbridge.integrations import pytorch
 from visionbridge.integrations import transformers as integration
-from visionbridge.runtime import build_engine, load_image
+from visionbridge.runtime import arrays
+from visionbridge.runtime.device import kernels, tools
 from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.images import ImageSource
-from visionbridge.runtime.jobs import Job
-from visionbridge.runtime.reducing import unsound
 from visionbridge.runtime.tiling import make_tiles
 
 pytestmark = pytest.mark.gpu
-IMAGES = pictures((640, 480), (50, 200), (313, 3), (1, 1), (97, 96), (1500, 900))
-
-
-@pytest.fixture(scope="module")
-def with_engine(tiled, tmp_path_factory):
-    @cache
-    def build():
-        folder = shutil.copytree(tiled.bundle, tmp_path_factory.mktemp("gpu") / "bundle")
-        build_engine(folder, max_batch=8)
-        return folder
-
-    return build
-
-
-@pytest.fixture(scope="module", params=["tensorrt", "torch"])
-def encoder(request, tiled, with_engine):
-    if request.param == "tensorrt":
-        return Encoder.load(with_engine(), "tensorrt", cache_bytes=0)
-    from visionbridge.integrations.pytorch import compiled_encoder
-
-    return compiled_encoder(tiled.bundle, load_tower_module(tiled.bundle), max_batch=8, cache_bytes=0)
-
-
-@pytest.fixture(scope="module")
-def on_cpu(tiled):
-    return Encoder.load(tiled.bundle, "cpu")
-
-
-def assert_close(ours, expected):
-    pairs = [(a.embeddings, b.embeddings) for a, b in zip(ours, expected, strict=True)]
-    assert compare_rows(pairs, "fp16").failures == ()
-
-
-def device_tiles(encoder, image, geometry, gpu_jpeg=False):
-    job = Job(ImageSource.read(image), msgspec.structs.replace(encoder.manifest, geometry=geometry))
-    with encoder.tower.lane() as lane:
-        lane.gpu_jpeg = gpu_jpeg
-        (tiles,) = [tiles.get() for _, tiles in lane.tiles([job])]
-    return tiles
 
 
 def test_mixed_sizes_beyond_the_profile_match_the_cpu_before_and_after_capture(encoder, on_cpu):
     inputs = [*IMAGES, encoded(IMAGES[0]), np.asarray(IMAGES[1])]
     for _ in range(4):
         assert_close(encoder.encode(inputs), on_cpu.encode(inputs))
-    with encoder.tower.lane() as lane:
-        assert 0 < len(lane.runner.prepare.captured) <= 8
+    assert 0 < len(captured(encoder)[0]) <= 8
     assert encoder.encode([]) == []
-
-
-def test_every_familys_engine_matches_the_cpu(family, tmp_path):
-    folder = shutil.copytree(family.bundle, tmp_path / "bundle")
-    build_engine(folder, max_batch=4)
-    images = pictures((640, 480), (50, 200), (64, 48), (9, 9), (320, 240))
-    ours, expected = (Encoder.load(folder, backend, cache_bytes=0) for backend in ("tensorrt", "cpu"))
-    for _ in range(4):
-        assert_close(ours.encode(images, prompt="Why?"), expected.encode(images, prompt="Why?"))
-    for reduction in "average", "max":
-        if not unsound(ours.manifest, reduction):
-            options = {"max_tokens": ours.count_tokens(640, 480) - 1, "reduction": reduction}
-            assert_close(ours.encode(images, **options), expected.encode(images, **options))
 
 
 def test_equal_tiles_keep_their_places(encoder, on_cpu):
@@ -106,81 +46,61 @@ def test_equal_tiles_keep_their_places(encoder, on_cpu):
         ClosestRatio((32, 32), "bicubic", 1, 6),
         BestFit((32, 32), "bicubic", ((64, 32), (32, 96), (64, 64))),
         Area((8, 8), "bicubic", 256, 9000, 400),
+        Quarters((6, 6), "bilinear", 20, 60, True),
     ],
 )
 def test_the_gpu_follows_the_same_plan_as_the_cpu(encoder, geometry):
-    pairs = [(device_tiles(encoder, i, geometry), make_tiles(i, plan_image(geometry, *i.size))) for i in IMAGES]
+    images = [image for image in IMAGES if min(image.size) > 1 or not isinstance(geometry, Quarters)]
+    pairs = [(device_tiles(encoder, i, geometry), make_tiles(i, plan_image(geometry, *i.size))) for i in images]
     assert compare_pixels(pairs).failures == ()
 
 
-@pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("gpu_jpeg", [False, True])
-def test_a_jpeg_is_turned_upright_on_the_gpu(encoder, orientation, gpu_jpeg):
-    if gpu_jpeg:
-        pytest.importorskip("nvidia.nvimgcodec")
-    file, geometry = with_orientation(IMAGES[0], orientation), encoder.manifest.geometry
-    ours, expected = device_tiles(encoder, file, geometry, gpu_jpeg), device_tiles(encoder, load_image(file), geometry)
-    assert np.abs(ours.astype(int) - expected).mean() <= (1 if gpu_jpeg else 0)
+def test_a_very_narrow_image_is_refused_before_any_memory_is_taken_for_it(encoder):
+    gemma, before = FixedSize((896, 896), "bilinear", (896, 896)), cupy.cuda.runtime.memGetInfo()
+    with pytest.raises(VisionBridgeError, match="1 x 900000 image is too long"):
+        device_tiles(encoder, encoded(Image.new("L", (1, 900_000))), gemma)
+    assert cupy.cuda.runtime.memGetInfo()[0] > before[0] - 2**26
 
 
-def test_unusual_jpegs_match_and_a_truncated_one_is_refused(encoder, on_cpu):
-    photo = IMAGES[0]
-    files = [encoded(photo.convert(mode), "JPEG") for mode in ("L", "CMYK", "RGB")]
-    files += [encoded(photo, "JPEG", progressive=True), encoded(photo, "JPEG", subsampling=0)]
-    files += [encoded(image, "JPEG") for image in IMAGES[1:]]
-    with pytest.raises(VisionBridgeError, match=r"image 1.*truncated"):
-        encoder.encode([files[2], files[2][: len(files[2]) // 2]])
-    for order in files, files[::-1]:
-        assert_close(encoder.encode(order), on_cpu.encode(order))
+def test_a_kernel_refuses_what_it_cannot_count(monkeypatch):
+    monkeypatch.setattr(kernels, "_LARGEST_INDEX", 99)
+    values = cupy.asarray(np.zeros(100, np.float32))
+    with pytest.raises(BackendError, match="copy_finite takes arrays of up to 99"):
+        kernels.launch_copy_finite(values, values, cupy.asarray(np.zeros(1, np.int32)), 50)
 
 
-def test_eight_threads_equal_serial_and_keep_their_results(encoder, on_cpu):
-    images = pictures(*[(40 + 9 * index, 300 - 7 * index) for index in range(32)])
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda image: encoder.encode([image], on_device=True)[0], images * 4))
-    pairs = [(a.embeddings.get(), b.embeddings) for a, b in zip(results, on_cpu.encode(images * 4), strict=True)]
-    assert compare_rows(pairs, "fp16").failures == ()
+def test_a_gpu_that_resizes_wrongly_does_not_serve(load, monkeypatch):
+    taps = tools.make_taps
+    monkeypatch.setattr(tools, "make_taps", lambda length, span, filter: taps(length, span, "bilinear"))
+    with pytest.raises(GateError, match="will not serve, since its resizing"):
+        load()
 
 
-def test_dropped_rows_are_not_reused_while_another_stream_still_reads_them(encoder, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.device.memory._QUARANTINE_BYTES", 1)
-    first, second = pictures((200, 200), (200, 200))
-    for _ in range(4):
-        expected = encoder.encode([first])[0].embeddings
-    with torch.cuda.stream(torch.cuda.Stream()):
-        rows = torch.from_dlpack(encoder.encode([first], on_device=True)[0].embeddings)
-        copy = torch.empty_like(rows)
-        torch.cuda._sleep(10**9)
-        copy.copy_(rows)
-        del rows
-    for _ in range(4):
-        encoder.encode([second], on_device=True)
-    torch.cuda.synchronize()
-    np.testing.assert_allclose(copy.cpu().numpy(), expected, atol=0.02)
+class Writes(torch.overrides.TorchFunctionMode):
+    """Notes the address of each tensor that is assigned into another."""
+
+    def __init__(self):
+        super().__init__()
+        self.sources = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.Tensor.__setitem__:
+            self.sources.append(arguments[2].data_ptr())
+        return function(*arguments, **options or {})
 
 
-def test_the_steady_state_allocates_nothing(encoder, monkeypatch):
-    import cupy
-
-    monkeypatch.setattr("visionbridge.runtime.device.memory._QUARANTINE_BYTES", 2**16)
-
-    def reserved():
-        for _ in range(30):
-            encoder.encode(IMAGES[:2], on_device=True)
-        return encoder.tower._rows._pool.total_bytes(), cupy.get_default_memory_pool().total_bytes()
-
-    assert reserved() == reserved()
-
-
-def test_stitch_makes_no_copy_through_the_host(encoder, on_cpu, tiled):
+@pytest.mark.parametrize("through_the_host", [False, True])
+def test_stitch_reads_the_embeddings_where_they_lie(encoder, on_cpu, tiled, monkeypatch, through_the_host):
+    if through_the_host:
+        plant(monkeypatch, arrays, "like", "torch.from_dlpack(array)", "torch.as_tensor(array.get())")
     llm = integration.load_llm(encoder, dtype=torch.float32)
     features = encoder.encode(IMAGES[:2], on_device=True)
     prompt = encoder.prompt(["<image>and<image>", "none"], features)
-    address = torch.from_dlpack(features[0].embeddings).data_ptr()
-    assert address == features[0].embeddings.data.ptr
-    stitched = encoder.stitch(prompt, features, llm.get_input_embeddings())
+    with Writes() as writes:
+        stitched = encoder.stitch(prompt, features, llm.get_input_embeddings())
+    assert (writes.sources == [image.embeddings.data.ptr for image in features]) != through_the_host
     expected = on_cpu.stitch(prompt, on_cpu.encode(IMAGES[:2]), tiled.model.get_input_embeddings())
-    assert stitched.is_cuda
+    assert stitched.device == pytorch.torch_device()
     torch.testing.assert_close(stitched.cpu(), expected, atol=0.05, rtol=0.02)
     assert integration.generate(llm, encoder, prompt, features, max_new_tokens=2).shape[0] == 2
 
@@ -192,49 +112,3 @@ def test_cached_rows_belong_to_each_caller(encoder):
     first[...] = 0
     np.testing.assert_array_equal(cached.encode(IMAGES[:1], on_device=True)[0].embeddings.get(), expected)
     np.testing.assert_array_equal(cached.encode(IMAGES[:1])[0].embeddings, expected)
-
-
-def test_auto_picks_the_engine_that_was_proven_here(with_engine):
-    encoder = Encoder.load(with_engine())
-    assert (encoder.backend, encoder.precision) == ("tensorrt", "fp16")
-    assert encoder.manifest.engines[0].proven_on == encoder.tower.gpu.name
-
-
-def test_an_engine_that_fails_its_probes_does_not_serve(with_engine, tmp_path):
-    opened = Bundle.open(shutil.copytree(with_engine(), tmp_path / "bundle"))
-    (case,) = Probes.load(opened.checked(opened.manifest.probes)).cases
-    Probes([Probe(case.batch, case.tokens, case.rows[::-1])]).save(opened.folder / opened.manifest.probes)
-    seal(opened.folder, opened.manifest)
-    with pytest.raises(GateError, match="will not serve"):
-        Encoder.load(opened.folder)
-
-
-def test_an_engine_for_another_gpu_says_how_to_rebuild(with_engine, tmp_path):
-    opened = Bundle.open(shutil.copytree(with_engine(), tmp_path / "bundle"))
-    other = msgspec.structs.replace(opened.manifest.engines[0], target="sm61")
-    seal(opened.folder, msgspec.structs.replace(opened.manifest, engines=(other,)))
-    with pytest.raises(VisionBridgeError, match=r"built for sm61.*visionbridge build"):
-        Encoder.load(opened.folder, "tensorrt")
-
-
-def test_an_fp32_engine_is_inside_the_fp32_gate(bundle, on_cpu):
-    build_engine(bundle, "fp32", max_batch=4)
-    pairs = zip(Encoder.load(bundle, "tensorrt", "fp32").encode(IMAGES[:2]), on_cpu.encode(IMAGES[:2]), strict=True)
-    assert compare_rows([(a.embeddings, b.embeddings) for a, b in pairs], "fp32").failures == ()
-
-
-@torch.no_grad()
-def test_a_projector_engine_takes_any_batch_and_refuses_overflow(tmp_path):
-    torch.manual_seed(0)
-    projector = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 48))
-    export_projector(projector, tmp_path / "bundle", 32, engine=False)
-    build_engine(tmp_path / "bundle", max_batch=4, max_tokens=300)
-    encoder = Encoder.load(tmp_path / "bundle", "tensorrt")
-    for shape in (1, 1), (5, 300), (9, 33):
-        features = torch.randn(*shape, 32)
-        assert compare_rows([(encoder.project(features.numpy()), projector(features).numpy())], "fp16").failures == ()
-    with pytest.raises(VisionBridgeError, match="NaN or infinity"):
-        encoder.project(np.full((1, 4, 32), 1e6, np.float32))
-    with pytest.raises(VisionBridgeError, match="--max-tokens 301"):
-        encoder.project(np.zeros((1, 301, 32), np.float32))
-    assert np.isfinite(encoder.project(np.ones((1, 4, 32), np.float32))).all()

@@ -1,5 +1,7 @@
 """The parts of the GPU path that are plain arithmetic. Nothing here shows that they run on a GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -8,9 +10,9 @@ from support import pictures, with_orientation
 from visionbridge.runtime import load_image
 from visionbridge.runtime.device import kernels
 from visionbridge.runtime.device.decoding import Decoder
-from visionbridge.runtime.device.filters import make_taps
 from visionbridge.runtime.device.graphs import RecurringShapes
 from visionbridge.runtime.device.tools import turned
+from visionbridge.runtime.geometry.filters import make_taps
 from visionbridge.runtime.geometry.plans import Cut, Plan, Resize, Span
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.tiling import make_tiles
@@ -22,7 +24,7 @@ def run_kernel(pixels, span, axis, filter, monkeypatch):
     table, bits = make_taps(length, span, filter)
     result = np.zeros((height, span.kept, 3) if axis == 0 else (span.kept, width, 3), np.uint8)
     threads = iter(range(result.size))
-    monkeypatch.setattr(kernels.jit, "grid", lambda _: next(threads))
+    monkeypatch.setattr(kernels.jit, "grid", lambda _: next(threads), raising=False)
     for _ in range(result.size // 3 + 5):
         arguments = table.ravel(), len(table) - 1, bits, length, span.kept, inner, result.size // 3
         kernels.resample(pixels.ravel(), result.ravel(), *arguments)
@@ -67,8 +69,8 @@ def test_jpegs_decoded_for_the_gpu_equal_the_decoding_policy(subsampling, monkey
 
 
 def test_only_the_first_few_recurring_shapes_are_captured():
-    prepare = RecurringShapes(lambda shape: "general", lambda shape: "captured")
-    assert [prepare((1,)) for _ in range(4)] == ["general"] * 2 + ["captured"] * 2
+    prepare = RecurringShapes(SimpleNamespace(prepare=lambda *_: "general", capture=lambda *_: "captured"))
+    assert [prepare((1,), 0) for _ in range(4)] == ["general"] * 2 + ["captured"] * 2
     for batch in list(range(50)) * 5:
-        prepare((batch,))
+        prepare((batch,), 0)
     assert list(prepare.captured) == [(1,), (0,), *[(batch,) for batch in range(2, 8)]]

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,6 +73,7 @@ def test_tiles_with_equal_sums_are_told_apart():
     tile = np.arange(16, dtype=np.uint8)
     assert find_repeats(np.stack([tile, np.roll(tile, 8)])) is None
     assert find_repeats(np.stack([tile, np.roll(tile, 8), tile])) == ([0, 1], [0, 1, 0])
+    assert find_repeats(np.stack([tile, *[np.roll(tile, 8)] * 2, tile + 1])) == ([0, 1, 3], [0, 1, 1, 2])
 
 
 def test_slices_cover_a_batch_within_the_limit():
@@ -186,3 +188,14 @@ for sizes in [(96, 96), (300, 300)] * 3, random.integers(8, 120, (200, 2)):
         int, subprocess.check_output([sys.executable, "-c", program, exported("qwen2.5-vl").bundle]).split()
     )
     assert after - before < 8000  # KiB
+
+
+def test_a_closed_encoder_frees_its_tower_and_still_makes_prompts(tiled):
+    with Encoder.load(tiled.bundle, "cpu") as encoder:
+        session, (image,) = weakref.ref(encoder.tower._session), pictures((40, 30))
+        features = encoder.encode(image)
+    encoder.close()
+    assert session() is None
+    assert encoder.prompt("<image>", features).input_ids.size > len(features[0].embeddings)
+    with pytest.raises(VisionBridgeError, match="has been closed"):
+        encoder.encode(image)

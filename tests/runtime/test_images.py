@@ -1,4 +1,5 @@
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -90,3 +91,25 @@ def test_folders_are_searched_for_images_alone(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(VisionBridgeError, match="holds no images"):
         find_images([tmp_path / "empty"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF", "GIF", "BMP"])
+def test_our_limit_takes_the_place_of_pillows_and_leaves_it_as_it_was(format, monkeypatch):
+    file = encoded(PHOTO, format)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with ThreadPoolExecutor(4) as pool:
+        assert {image.size for image in pool.map(load_image, [file] * 40)} == {PHOTO.size}
+    with pytest.raises(VisionBridgeError):
+        load_image(file[: len(file) // 2])
+    assert Image.MAX_IMAGE_PIXELS == 1000
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [20_000, 25_000, 65_000])
+def test_a_header_far_over_the_limit_names_ours(side):
+    file = bytearray(encoded(PHOTO, "JPEG"))
+    start = file.index(b"\xff\xc0") + 5
+    file[start : start + 4] = side.to_bytes(2) * 2
+    with pytest.raises(VisionBridgeError, match="the limit is 250 megapixels"):
+        load_image(file)

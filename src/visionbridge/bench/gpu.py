@@ -1,7 +1,7 @@
 """What `scripts/gpu-check` measures on one tower."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,168 +9,240 @@ from typing import Any
 import cupy
 import numpy as np
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from visionbridge.bench import peers
 from visionbridge.bench.timing import Timing, drawn_jpegs, race
+from visionbridge.bench.workloads import Workload
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_pixels, compare_rows, token_errors
 from visionbridge.bundle.manifest import GateResult
-from visionbridge.export.items import tiles_of, together
+from visionbridge.bundle.rules import Native
+from visionbridge.export.items import grid_of, our_items, tiles_of, together
 from visionbridge.export.subject import ImageSubject
+from visionbridge.integrations.pytorch import in_half_precision, torch_device
 from visionbridge.runtime import Encoder, load_image
-from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.arrays import to_numpy
+from visionbridge.runtime.batching import even_slices
+from visionbridge.runtime.device.backend import DeviceBackend
+from visionbridge.runtime.device.graphs import RecurringShapes
+from visionbridge.runtime.drawings import USUAL_QUESTION, scene
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.jobs import Job
 
-SIZES = (640, 480), (4000, 3000)
-COUNTS = 1, 32
 TUNED, DOCUMENTED = "tuned PyTorch", "transformers"
 _WARM_UP = 4  # enough for a shape to be captured in a graph, by us and by PyTorch
 
 
-def matrix_rate() -> float:
-    """FLOP a second of a large FP16 matrix product on random data, over half a second."""
-    left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.float16)
-
-    def multiply() -> None:
-        for _ in range(10):
-            left @ right
-        torch.cuda.synchronize()
-
-    multiply()
-    return 10 * 2 * 8192**3 / race("a matrix product", {"": multiply}, 5, 0.5)[""].median
-
-
 class TowerCheck:
-    """Making one compiles and warms PyTorch's side. `add` does the same for one of our encoders."""
+    """Gates encoders against PyTorch's FP32, and times those in `encoders` against the peers."""
 
-    def __init__(self, subject: ImageSubject) -> None:
+    def __init__(self, subject: ImageSubject, workload: Workload) -> None:
         torch.backends.cudnn.allow_tf32 = False  # the reference is FP32
-        self.subject = subject
-        self.reference = replace(subject.reference, model=copy.deepcopy(subject.reference.model).cuda())
-        self.files = {size: drawn_jpegs(*size, max(COUNTS)) for size in SIZES}
+        self.subject, self._load, self._device = subject, workload, str(torch_device())
+        self._reference = replace(subject.reference, model=copy.deepcopy(subject.reference.model).to(self._device))
+        self._files = {size: drawn_jpegs(*size, max(workload.counts)) for size in workload.sizes}
+        self._usual_files = self._files[workload.sizes[0]]
+        self._is_native = isinstance(subject.geometry, Native)
         self.encoders: dict[str, Encoder] = {}
-        self.peers: dict[str, peers.Peer] = {DOCUMENTED: peers.documented(subject, "cuda", torch.float16)}
-        # A picture's length and windows are data, which breaks the graphs that the tuned peer relies on.
-        self.tuned = peers.Tuned(subject, "cuda") if len(subject.inputs) == 1 else None
-        if self.tuned is not None:
-            self.peers[TUNED] = self.tuned
-            for files in self._cases().values():
-                _warm(partial(self.tuned, files))
-        for count in COUNTS:
-            self.peers[DOCUMENTED](self.files[SIZES[0]][:count])
+        self._peers: dict[str, peers.Peer] = {DOCUMENTED: peers.documented(subject, self._device, torch.float16)}
+        self._tuned: peers.Tuned | None = None
         # As many items as the usual image has, or as one full call has.
-        batch = together([item for file in self.files[SIZES[0]] for item in self.reference.items(load_image(file))])
-        self.tiles = Batch(cupy.asarray(batch.items), batch.tables)
-        self.expected = self.reference.rows(batch[:64])
-        self.usual = len(batch) // max(COUNTS)
+        images = map(load_image, self._usual_files)
+        self._host_items = together(
+            [item for one in images for item in self._reference.items(one, subject.instruction())]
+        )
+        (self._items,) = _uploaded([self._host_items])
+        self._expected = self._reference.rows(self._host_items[:64])
+        self._usual = len(self._items) // len(self._usual_files)
 
-    def add(self, name: str, encoder: Encoder) -> dict[str, GateResult]:
-        """The encoder's gates. It is timed only if it passes them all."""
-        largest = min(encoder.tower.max_batch(self.tiles.items.shape[1:]), len(self.expected))
+    def gates(self, encoder: Encoder) -> dict[str, GateResult]:
+        """After each shape has had its CUDA graph made, since that is what will be timed."""
+        items = self._items_for(encoder)
+        largest = min(encoder.tower.max_batch(items.items.shape[1:]), len(self._expected))
         for files in self._cases().values():
-            _warm(partial(encoder.encode, files, on_device=True))
+            _warm(partial(_encode, encoder, files))
         for batch in self._batches():
-            _warm(partial(encoder.tower.run, self.tiles[:batch], on_device=True))
+            _warm(partial(encoder.tower.run, items[:batch], on_device=True))
         gates = {}
-        for batch in sorted({1, max(self.usual, 8), largest}):
-            rows = encoder.tower.run(self.tiles[:batch])
-            gates[f"{batch} items"] = compare_rows(zip(rows, self.expected, strict=False), encoder.precision)
+        for batch in sorted({1, max(self._usual, 8), largest}):
+            rows = encoder.tower.run(items[:batch])
+            gates[f"{batch} items"] = compare_rows(zip(rows, self._expected, strict=False), encoder.precision)
         pixels = []
         for case, files in list(self._cases().items())[1::2]:
             image = load_image(files[-1])
-            rows = encoder.encode(files)[-1].embeddings
-            expected = self.reference.image_rows(image)[: len(rows)]
-            gates[f"the last JPEG of {case}"] = compare_rows([(rows, expected)], encoder.precision)
+            rows = to_numpy(_encode(encoder, files)[-1].embeddings)
+            if self.subject.reader is None:  # the model's own call would need the question too
+                expected = self._reference.image_rows(image)[: len(rows)]
+                gates[f"the last JPEG of {case}"] = compare_rows([(rows, expected)], encoder.precision)
             with encoder.tower.lane() as lane:
-                (tiles,) = [tiles.get() for _, tiles in lane.tiles([Job(ImageSource.read(image), encoder.manifest)])]
-            pixels.append((tiles, tiles_of(self.reference.items(image))))
-        gates["resizing on the GPU"] = compare_pixels(pixels)
-        if all(gate.passed for gate in gates.values()):
-            self.encoders[name] = encoder
+                (tiles,) = [lane.copy(t) for _, t in lane.tiles([Job(ImageSource.read(image), encoder.manifest)])]
+            pixels.append((tiles, tiles_of(self._reference.items(image))))
+        gates["resizing"] = compare_pixels(pixels)
         return gates
 
-    def bytes_to_rows(self) -> dict[str, Any]:
+    def add_tuned_peer(self) -> None:
+        """Only for plain tiles: a picture's length and windows are data, which breaks the graphs that it relies on."""
+        if len(self.subject.inputs) == 1 and self.subject.reference.calls.tile_features is None:
+            tuned = peers.Tuned(self.subject, self._device)
+            for files in self._cases().values():
+                _warm(partial(tuned, files))
+            self._peers[TUNED] = self._tuned = tuned
+
+    def bytes_to_embeddings(self) -> dict[str, Any]:
         results = {}
         for case, files in self._cases().items():
-            ours = {name: partial(e.encode, files, on_device=True) for name, e in self.encoders.items()}
-            theirs = {name: partial(peer, files) for name, peer in self.peers.items()}
+            ours = {name: partial(_encode, encoder, files) for name, encoder in self.encoders.items()}
+            theirs = {name: partial(peer, files) for name, peer in self._peers.items()}
+            theirs[DOCUMENTED]()
             # Apart, since the GPU idles and slows down during the documented path's long work on the CPU.
-            timings = race(case, ours | {name: run for name, run in theirs.items() if name != DOCUMENTED}, 5, 0.5)
-            timings |= race(case, {DOCUMENTED: theirs[DOCUMENTED]}, 2, 1)
+            timings = self._race(case, ours | {name: run for name, run in theirs.items() if name != DOCUMENTED})
+            timings |= race(case, {DOCUMENTED: theirs[DOCUMENTED]}, min(self._load.rounds, 2), 2 * self._load.seconds)
             results[case] = _with_ratios(timings, ours, theirs)
         return results
 
     def peer_accuracy(self) -> dict[str, float]:
         """Each peer's mean cosine to the FP32 reference, from the same JPEG."""
-        files = self.files[SIZES[0]][:1]
-        expected = self.expected[: self.usual].reshape(-1, self.expected.shape[-1])
-        found = {name: run(files).cpu().numpy() for name, run in self.peers.items()}
+        files = self._usual_files[:1]
+        if self.subject.reader is None:
+            expected = self._reference.image_rows(load_image(files[0]))
+        else:
+            expected = self._expected[0]
+        found = {name: run(files).cpu().numpy() for name, run in self._peers.items()}
         return {name: float(token_errors(rows, expected)[0].mean()) for name, rows in found.items()}
 
     def tower_alone(self) -> dict[str, Any]:
         with FlopCounterMode(display=False) as counter, torch.no_grad():
-            tables = (torch.tensor(table, device="cuda") for table in self.tiles.tables.values())
-            module = copy.deepcopy(self.subject.module).cuda().half().requires_grad_(False)
-            module(torch.from_dlpack(self.tiles.items[:1]), *tables)
-        flop, rate = counter.get_total_flops(), matrix_rate()
+            arrays = {self.subject.inputs[0].name: self._host_items.items[:1], **self._host_items.tables}
+            module = in_half_precision(self.subject.module, torch.float16).to(self._device)
+            module(*(torch.tensor(arrays[spec.name], device=self._device) for spec in self.subject.inputs))
+        flop, rate = counter.get_total_flops(), self._matrix_rate()
         results: dict[str, Any] = {"gflop_per_tile": flop / 1e9, "matrix_tflop_per_second": rate / 1e12}
         for batch in self._batches():
-            ours = {name: partial(e.tower.run, self.tiles[:batch], on_device=True) for name, e in self.encoders.items()}
+            ours = {
+                name: partial(encoder.tower.run, self._items_for(encoder)[:batch], on_device=True)
+                for name, encoder in self.encoders.items()
+            }
             theirs: dict[str, Callable[[], Any]] = {}
-            if self.tuned is not None:
-                values = self.tuned.pixel_values(self.files[SIZES[0]][: batch // self.usual])
-                _warm(theirs.setdefault(TUNED, partial(self.tuned.tower, values)))
-            timings = race(f"{batch} tiles", ours | theirs, 5, 0.5)
+            if self._tuned is not None:
+                values = self._tuned.pixel_values(self._usual_files[: batch // self._usual])
+                _warm(theirs.setdefault(TUNED, partial(self._tuned.tower, values)))
+            timings = self._race(f"{batch} tiles", ours | theirs)
             results[f"{batch} tiles"] = entries = _with_ratios(timings, ours, theirs)
             for name, timing in timings.items():
                 entries[name]["share_of_matrix_rate"] = round(flop * batch / timing.median / rate, 3)
         return results
 
+    def mixed_sizes(self) -> dict[str, Any] | None:
+        """The tower alone on images of different sizes: ours runs each size apart, and transformers packs them all.
+
+        None for a tower that takes tiles, which all have one size.
+        """
+        if not self._is_native:
+            return None
+        model, results = in_half_precision(self.subject.reference.model, torch.float16).to(self._device), {}
+        processor, random = peers.default_processor(self.subject), np.random.default_rng(0)
+        for edge in self._load.mixed_edges:
+            sizes = random.integers(edge * 3 // 4, edge * 5 // 4, (max(self._load.counts), 2)).tolist()
+            images = [scene(width, height, seed) for seed, (width, height) in enumerate(sizes)]
+            by_grid: dict[Any, list[Batch]] = {}
+            for item in (item for image in images for item in our_items(self.subject.geometry, image)):
+                by_grid.setdefault(grid_of(item), []).append(item)
+            batches = list(map(together, by_grid.values()))
+            ours: dict[str, Callable[[], Any]] = {
+                name: partial(_run_all, e, batches if _is_on_host(e) else _uploaded(batches))
+                for name, e in self.encoders.items()
+            }
+            inputs = transformers.BatchFeature(processor(images)).to(self._device, torch.float16)
+            theirs = {"packed PyTorch": partial(peers.finished_features, self.subject, model, inputs)}
+            for run in (contenders := {**ours, **theirs}).values():
+                _warm(run)
+            case = f"{len(images)} images of about {edge}x{edge}, in {len(batches)} sizes"
+            results[case] = _with_ratios(self._race(case, contenders), ours, theirs)
+        return results
+
     def overhead(self) -> dict[str, Any]:
         """Milliseconds that a call takes beyond the time that the GPU spends in the tower's graph."""
-        results = {}
+        results, items = {}, self._items[: self._usual]
         for name, encoder in self.encoders.items():
-            tiles, image = self.tiles[: self.usual], self.files[SIZES[0]][:1]
+            if not isinstance(encoder.tower, DeviceBackend):
+                continue
             with encoder.tower.lane() as lane:
-                launch, wait = lane.runner.prepare(tiles.shapes).launch, lane.drain  # type: ignore[attr-defined]
-            timings = race(
-                "the overhead",
-                {
-                    "graph": partial(_then, launch, wait),
-                    "tiles_to_rows": partial(encoder.tower.run, tiles, on_device=True),
-                    "jpeg_to_rows": partial(encoder.encode, image, on_device=True),
-                },
-                100,
-            )
-            graph = timings.pop("graph").median
-            results[name] = {"graph_ms": graph * 1e3} | {
-                f"{k}_adds_ms": (t.median - graph) * 1e3 for k, t in timings.items()
+                batch = items[even_slices(len(items), encoder.tower.max_batch(items.items.shape[1:]))[0]]
+                graphs, lane.graphs = lane.graphs, RecurringShapes(lane.runner, sightings=1)
+                lane.run(batch)
+                (tower,), lane.graphs = lane.graphs.captured.values(), graphs
+            contenders = {
+                "graph": partial(_then, tower.launch, lane.drain),
+                "tiles_to_embeddings": partial(encoder.tower.run, batch, on_device=True),
             }
+            if len(batch) == len(items):
+                contenders["jpeg_to_embeddings"] = partial(_encode, encoder, self._usual_files[:1])
+            timings = race("the overhead", contenders, 4 * self._load.rounds, self._load.seconds)
+            graph = timings.pop("graph").median
+            added = {f"{way}_adds_ms": (timing.median - graph) * 1e3 for way, timing in timings.items()}
+            results[name] = {"graph_ms": graph * 1e3, **added}
         return results
 
     def memory(self) -> dict[str, list[int]]:
-        """MiB in use on the GPU, beyond the start, after each 50 of 200 image sizes, and after a second 200."""
-        random = np.random.default_rng(0)
-        pixels = np.asarray(scene(2400, 2400, 0))
-        results = {}
+        """MiB in use on the GPU, beyond the start, after each eighth of many image sizes."""
+        count, longest, results = self._load.odd_sizes, self._load.longest_odd_edge, {}
+        pixels = np.asarray(scene(longest, longest, 0))
         for name, encoder in self.encoders.items():
             start, growth = _used_bytes(), []
-            for index, (height, width) in enumerate(random.integers(16, 2400, (400, 2)), 1):
-                encoder.encode([pixels[:height, :width]], on_device=True)
-                if index in (50, 100, 150, 200, 400):
-                    growth.append((_used_bytes() - start) >> 20)
+            for sizes in np.array_split(np.random.default_rng(0).integers(16, longest, (count, 2)), 8):
+                for height, width in sizes:
+                    _encode(encoder, [pixels[:height, :width]])
+                growth.append((_used_bytes() - start) >> 20)
             results[name] = growth
         return results
 
+    def _matrix_rate(self) -> float:
+        """FLOP a second of a large FP16 matrix product on random data."""
+        edge = self._load.matrix
+        left, right = torch.randn(2, edge, edge, device=self._device, dtype=torch.float16)
+        multiply = partial(_then, *[partial(torch.mm, left, right)] * 10, cupy.cuda.runtime.deviceSynchronize)
+        multiply()
+        return 10 * 2 * edge**3 / self._race("a matrix product", {"": multiply})[""].median
+
+    def _race(self, title: str, contenders: Mapping[str, Callable[[], Any]]) -> dict[str, Timing]:
+        return race(title, contenders, self._load.rounds, self._load.seconds)
+
+    def _items_for(self, encoder: Encoder) -> Batch:
+        return self._host_items if _is_on_host(encoder) else self._items
+
     def _cases(self) -> dict[str, list[bytes]]:
         # A tower that keeps the resolution takes a second for one large photo.
-        counts = {size: (1, 2) if self.tuned is None and size != SIZES[0] else COUNTS for size in SIZES}
-        return {f"{n} x {w}x{h}": files[:n] for (w, h), files in self.files.items() for n in counts[w, h]}
+        return {
+            f"{count} x {width}x{height}": files[:count]
+            for (width, height), files in self._files.items()
+            for count in ((1, 2) if self._is_native and files is not self._usual_files else self._load.counts)
+        }
 
     def _batches(self) -> list[int]:
-        return [self.usual * count for count in COUNTS]
+        return [self._usual * count for count in self._load.counts]
+
+
+def _encode(encoder: Encoder, images: Sequence[Any]) -> list[Any]:
+    return encoder.encode(images, on_device=True, prompt=USUAL_QUESTION)
+
+
+def _is_on_host(encoder: Encoder) -> bool:
+    return not isinstance(encoder.tower, DeviceBackend)
+
+
+def _uploaded(batches: Iterable[Batch]) -> list[Batch]:
+    uploaded = [Batch(cupy.asarray(batch.items), batch.tables) for batch in batches]
+    cupy.cuda.runtime.deviceSynchronize()  # the lanes' streams do not wait for this one
+    return uploaded
+
+
+def _run_all(encoder: Encoder, batches: Iterable[Batch]) -> None:
+    with encoder.tower.lane() as lane:
+        for batch in batches:
+            lane.run(batch)
+        lane.finish()
 
 
 def _then(*steps: Callable[[], Any]) -> None:
@@ -197,5 +269,6 @@ def _with_ratios(timings: dict[str, Timing], ours: Iterable[str], theirs: Iterab
         for name, timing in timings.items()
     }
     for name in ours:
-        entries[name]["speed_up"] = {peer: round(timings[peer].median / timings[name].median, 2) for peer in theirs}
+        others = [*theirs, *(other for other in ours if other != name)]
+        entries[name]["speed_up"] = {other: round(timings[other].median / timings[name].median, 2) for other in others}
     return entries

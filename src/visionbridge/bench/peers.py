@@ -56,15 +56,19 @@ def _finished(rows: Any) -> Tensor:
     return rows
 
 
+@torch.inference_mode()
+def finished_features(subject: ImageSubject, model: Any, inputs: Any) -> Tensor:
+    return _finished(subject.reference.calls.features(model, inputs))
+
+
 def documented(subject: ImageSubject, device: str, dtype: torch.dtype) -> Peer:
     """transformers as its documentation has it: Pillow, the processor, and `get_image_features` with SDPA."""
     processor = default_processor(subject)
     model = copy.deepcopy(subject.reference.model).to(device, dtype)
 
-    @torch.inference_mode()
     def run(files: Sequence[bytes]) -> Tensor:
         inputs = transformers.BatchFeature(processor(_decoded(files))).to(device, dtype)
-        return _finished(subject.reference.calls.features(model, inputs))
+        return finished_features(subject, model, inputs)
 
     return run
 

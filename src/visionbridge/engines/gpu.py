@@ -1,8 +1,15 @@
-"""Which GPU this is. It asks the driver itself, since ONNX Runtime and TensorRT both misreport a missing one."""
+"""Which GPU this is. It asks the driver itself, since ONNX Runtime and TensorRT both misreport a missing one.
+
+Asking about a GPU starts CUDA, after which a forked child cannot start it. So `require_gpu` and `find_gpu` come after
+every check that needs no GPU. The other functions start nothing.
+"""
 
 import ctypes
+import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from visionbridge.errors import UnavailableError
 
@@ -17,11 +24,32 @@ class Gpu:
     """The compute capability, such as `sm90`."""
 
 
-def require_gpu(index: int = 0) -> Gpu:
+def require_driver() -> Any:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        raise UnavailableError("No GPU was found: CUDA_VISIBLE_DEVICES hides them all. Use the cpu backend.")
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
         raise UnavailableError("No GPU was found: there is no NVIDIA driver. Use the cpu backend.") from error
+
+
+def has_driver() -> bool:
+    with suppress(UnavailableError):
+        require_driver()
+        return True
+    return False
+
+
+def cuda_extra(extra: str) -> str:
+    """The form of an extra that suits this machine's driver."""
+    version = ctypes.c_int()
+    with suppress(UnavailableError, AttributeError):
+        require_driver().cuDriverGetVersion(ctypes.byref(version))
+    return f"{extra}-cu12" if version.value // 1000 == 12 else extra
+
+
+def require_gpu(index: int = 0) -> Gpu:
+    driver = require_driver()
     count, device, major, minor = (ctypes.c_int() for _ in range(4))
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         raise UnavailableError(f"No GPU was found: the NVIDIA driver gave error {status}. Use the cpu backend.")

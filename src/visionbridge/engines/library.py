@@ -10,11 +10,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from visionbridge.engines.gpu import find_gpu
-from visionbridge.environment import install_line, require
+from visionbridge.engines.gpu import cuda_extra, find_gpu
+from visionbridge.environment import install_line, missing
 from visionbridge.errors import UnavailableError, summary
 
-_OLDEST_TENSORRT = (10, 14)  # the first that reads ONNX Attention
+_OLDEST_TENSORRT = (10, 13)
+# 10.14 reads Attention, but not the other operators of opset 23, and is reported to fail on a graph with two.
+_FIRST_WITH_OPSET_23 = (10, 15)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Library:
     def version(self) -> str:
         return str(self.trt.__version__)
 
+    @property
+    def reads_opset_23(self) -> bool:
+        return not self.is_older_than(_FIRST_WITH_OPSET_23)
+
+    def is_older_than(self, release: tuple[int, int]) -> bool:
+        """Than a release of TensorRT. TensorRT-RTX has numbers of its own, and every one that we take is newer."""
+        return not self.is_rtx and tuple(map(int, self.version.split(".")[:2])) < release
+
     def __str__(self) -> str:
         return title(self.name, self.version)
 
@@ -38,27 +48,34 @@ def title(name: str, version: str) -> str:
     return f"{'TensorRT-RTX' if name == 'tensorrt_rtx' else 'TensorRT'} {version}"
 
 
+def require_installed() -> None:
+    """Raise unless there is a TensorRT, with what it needs. Nothing is imported, and no GPU is looked for."""
+    has_tensorrt = find_spec("tensorrt") is not None
+    if not has_tensorrt and not find_spec("tensorrt_rtx"):
+        full, rtx = (install_line(cuda_extra(extra)) for extra in ("tensorrt", "rtx"))
+        raise UnavailableError(f"TensorRT is missing. Run {full} or, to build with no GPU, {rtx}")
+    if lacking := missing("device"):
+        raise UnavailableError(f"TensorRT needs {', '.join(lacking)}. Run: {install_line(cuda_extra('device'))}")
+
+
 @cache
 def find_library() -> Library:
     """TensorRT where it is installed and there is a GPU, without which it cannot even parse; else TensorRT-RTX."""
+    require_installed()
     name: Literal["tensorrt", "tensorrt_rtx"]
     if find_spec("tensorrt") and find_gpu():
         name = "tensorrt"
     elif find_spec("tensorrt_rtx"):
         name = "tensorrt_rtx"
-    elif find_spec("tensorrt"):
-        raise UnavailableError(f"TensorRT needs a GPU, and none was found. To build without one: {install_line('rtx')}")
     else:
-        raise UnavailableError(
-            f"TensorRT is missing. Run {install_line('tensorrt')} or, to build with no GPU, {install_line('rtx')}"
-        )
-    require("TensorRT", "rtx" if name == "tensorrt_rtx" else "tensorrt")
+        raise UnavailableError(f"TensorRT needs a GPU, and none was found. To build without one: {install_line('rtx')}")
     try:
         library = Library(name, import_module(name))
     except (ImportError, OSError) as error:
         raise UnavailableError(f"{name} is installed, but cannot be imported: {summary(error)}") from error
-    if not library.is_rtx and tuple(map(int, library.version.split(".")[:2])) < _OLDEST_TENSORRT:
-        raise UnavailableError(f"{library} is too old; 10.14 or newer is needed. Run: {install_line('tensorrt')}")
+    if library.is_older_than(_OLDEST_TENSORRT):
+        fix = install_line(cuda_extra("tensorrt"))
+        raise UnavailableError(f"{library} is too old; 10.13 or newer is needed. Run: {fix}")
 
     import polygraphy.config
     from polygraphy.logger import G_LOGGER

@@ -28,13 +28,29 @@ def differences(engine: Engine, library: Library, gpu: Gpu) -> list[str]:
     return found
 
 
+def engines_of(bundle: Bundle, precision: Precision) -> list[Engine]:
+    """At least one, or this raises."""
+    if engines := [engine for engine in bundle.manifest.engines if engine.precision == precision]:
+        return engines
+    raise UnavailableError(f"The bundle has no {precision} engine. Run: {build_command(bundle, precision)}")
+
+
 def choose_engine(bundle: Bundle, precision: Precision, library: Library, gpu: Gpu) -> Engine:
-    engines = [engine for engine in bundle.manifest.engines if engine.precision == precision]
+    engines = engines_of(bundle, precision)
     if suitable := [engine for engine in engines if not differences(engine, library, gpu)]:
         return min(suitable, key=lambda engine: engine.target == PORTABLE)
     causes = [f"The engine {engine.file} {'; it '.join(differences(engine, library, gpu))}." for engine in engines]
-    cause = " ".join(causes) or f"The bundle has no {precision} engine."
-    raise UnavailableError(f"{cause} Run: {build_command(bundle, precision)}")
+    raise UnavailableError(f"{' '.join(causes)} Run: {build_command(bundle, precision)}")
+
+
+class Context:
+    """An execution context, with the config that must outlive it."""
+
+    def __init__(self, context: Any, config: Any) -> None:
+        self.trt, self._config = context, config
+
+    def __del__(self) -> None:
+        del self.trt
 
 
 class LoadedEngine:
@@ -62,8 +78,8 @@ class LoadedEngine:
                 if not self._kernels.deserialize(self._kernels_file.read_bytes()):
                     self._kernels.reset()
 
-    def create_context(self, one_shape: bool) -> tuple[Any, Any]:
-        """A context whose working memory the caller provides, and its config, which must outlive it.
+    def create_context(self, one_shape: bool) -> Context:
+        """A context whose working memory the caller provides.
 
         With `one_shape`, kernels are specialised at once, so that a CUDA graph does not capture the general ones.
         """
@@ -80,7 +96,7 @@ class LoadedEngine:
             context = self.engine.create_execution_context(config)
         if context is None:
             raise UnavailableError(f"{self._refusal}: {errors} {self._remedy}")
-        return context, config
+        return Context(context, config)
 
     def save_kernels(self) -> None:
         if self._kernels is not None and (data := self._kernels.serialize()) is not None:

@@ -1,7 +1,7 @@
 """Optimization profiles, from limits in the user's terms: tiles and image tokens."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from visionbridge.bundle.batches import Shape, Shapes
 from visionbridge.bundle.manifest import Manifest, Profile
@@ -13,6 +13,7 @@ _PROJECTOR_BATCH, _PROJECTOR_TOKENS, _USUAL_TOKENS = 8, 4096, 576
 _PASS_PIXELS = 2**23
 """A pass takes about this many, or the largest image if that has more."""
 _SHORTEST_PROFILE, _PROFILE_STEP, _USUAL_INSTRUCTION = 256, 4, 16
+_SHRINKING_MARGIN, _FEWEST_TOKENS = 0.95, 64
 
 
 def make_profiles(manifest: Manifest, max_batch: int | None, max_tokens: int | None) -> tuple[Profile, ...]:
@@ -98,6 +99,31 @@ def _profile(manifest: Manifest, sizes: Mapping[str, tuple[int, int, int]]) -> P
     return Profile(smallest, usual, largest, tables)
 
 
+def shrink_profiles(manifest: Manifest, profiles: tuple[Profile, ...], share: float) -> tuple[Profile, ...] | None:
+    """Profiles whose unfused attention takes about this share of the memory. None if there are none smaller.
+
+    The batch is lowered first, since a larger one is only split. Then the tokens, which bounds an image's size.
+    """
+    batch, tokens = profiles[-1].largest[:2]
+    room, is_tiled = batch * share * _SHRINKING_MARGIN, not isinstance(manifest.geometry, Native | None)
+    if is_tiled:
+        return make_profiles(manifest, max(int(room), 1), None) if batch > 1 else None
+    batch, tokens = max(int(room), 1), tokens if batch > 1 else int(tokens * math.sqrt(room))
+    if tokens < _FEWEST_TOKENS:
+        return None
+    return make_profiles(manifest, *((batch, tokens) if manifest.geometry is None else (None, batch * tokens)))
+
+
+def describe_limits(profiles: Sequence[Profile]) -> str:
+    """Such as `32 x 256 tokens (210 MiB) or 8 x 1024 tokens (230 MiB)`."""
+    limits = []
+    for profile in profiles:
+        largest = profile.largest
+        limit = f"{largest[0]} tiles" if len(largest) == 4 else f"{largest[0]} x {largest[1]} tokens"
+        limits.append(limit if profile.memory is None else f"{limit} ({profile.memory / 2**20:,.0f} MiB)")
+    return " or ".join(limits)
+
+
 def largest_shapes(profile: Profile) -> Shapes:
     return Shapes(profile.largest, tuple((name, table.largest) for name, table in profile.tables.items()))
 
@@ -120,8 +146,13 @@ def batch_of(profiles: Mapping[int, Profile], item: Shape) -> int:
     return 0 if index is None else profiles[index].largest[0]
 
 
-def batch_limit(profiles: Mapping[int, Profile], item: Shape, remedy: str) -> int:
-    if limit := batch_of(profiles, item):
-        return limit
+def require_profile(profiles: Mapping[int, Profile], item: Shape, rebuild: str | None) -> int:
+    """As `find_profile`, but it raises. `rebuild` is the command that builds the engine, if there is one."""
+    if (index := find_profile(profiles, item)) is not None:
+        return index
     most = max(profile.largest[1] for profile in profiles.values())
-    raise VisionBridgeError(f"One pass takes up to {most} tokens, and this input has {item[0]}. {remedy}")
+    fixes = ["pass a smaller max_tokens to `encode`"] * (len(item) > 2)
+    fixes += [f"run: {rebuild} --max-tokens {item[0]}"] * (rebuild is not None)
+    raise VisionBridgeError(
+        f"One batch takes up to {most} tokens, and this input has {item[0]}. To encode it, {', or '.join(fixes)}"
+    )

@@ -108,4 +108,9 @@ class RotaryBlock(nn.Module):
         return hidden + self.mlp(self.second_norm(hidden))
 
     def _turned(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return torch.onnx.ops.rotary_embedding(values, cos, sin, num_heads=self.heads)
+        """The rotary embedding: one operator in the exported graph, and spelt out for `torch.compile` to fuse."""
+        if torch.compiler.is_exporting():
+            return torch.onnx.ops.rotary_embedding(values, cos, sin, num_heads=self.heads)
+        first, second = values.unflatten(2, (self.heads, 2, -1)).unbind(3)
+        cos, sin = cos[:, :, None], sin[:, :, None]
+        return torch.stack([first * cos - second * sin, first * sin + second * cos], dim=3).flatten(2)

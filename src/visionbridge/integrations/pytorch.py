@@ -1,28 +1,36 @@
 """The GPU path with the tower under `torch.compile` and CUDA graphs, for a GPU that has PyTorch and no TensorRT."""
 
 import copy
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from types import FunctionType
 from typing import Any
+from weakref import WeakSet
 
 import cupy
 import torch
 
-from visionbridge.bundle.batches import Batch, Shape, Shapes
+from visionbridge.bundle.batches import Shapes
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Manifest, Precision, Profile, parse_precision
 from visionbridge.engines.gpu import require_gpu
-from visionbridge.engines.profiles import batch_limit, batch_of, largest_shapes, make_profiles
-from visionbridge.errors import UnavailableError, VisionBridgeError
+from visionbridge.engines.profiles import make_profiles
+from visionbridge.errors import UnavailableError, VisionBridgeError, summary
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.device.backend import DeviceBackend
-from visionbridge.runtime.device.graphs import RecurringShapes
-from visionbridge.runtime.device.lane import Pass
-from visionbridge.runtime.device.memory import CAPTURE_LOCK
+from visionbridge.runtime.device.graphs import Pass
+from visionbridge.runtime.device.lane import Tower
+from visionbridge.runtime.device.memory import CAPTURE_LOCK, TowerBuffers
+from visionbridge.runtime.device.selection import using
 from visionbridge.runtime.encoder import DEFAULT_CACHE_BYTES
 
 _DTYPES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_KEPT_IN_FP32 = "inv_freq", "std_bias", "std_scale"
+"""Buffers that the models use in FP32. A rotary frequency's rounding is multiplied by the position, so it would grow
+with the image, beyond the probes' reach."""
+_COMPILATIONS = 32
+"""Dynamo compiles again for each combination of axes that have length 1, and gives up after this many."""
 
 
 def compiled_encoder(
@@ -41,74 +49,80 @@ def compiled_encoder(
     opened, wanted, gpu = Bundle.open(bundle), parse_precision(precision), require_gpu(device)
     if wanted not in _DTYPES or opened.manifest.geometry is None:
         raise VisionBridgeError("A compiled encoder takes a bundle for images, and precision fp16 or bf16.")
-    if not torch.cuda.is_available():
-        raise UnavailableError("This build of PyTorch has no CUDA.")
-    module = copy.deepcopy(tower).to(f"cuda:{device}", _DTYPES[wanted]).eval().requires_grad_(False)
-    profiles = dict(enumerate(make_profiles(opened.manifest, max_batch, None)))
-    runner = partial(_Runner, torch.compile(module, fullgraph=True), opened.manifest, profiles, device)
-    library = f"PyTorch {torch.__version__}"
-    backend = DeviceBackend("torch", wanted, library, gpu, runner, partial(batch_of, profiles))
+    profiles = make_profiles(opened.manifest, max_batch, None)
+    with using(gpu):
+        module = in_half_precision(tower, _DTYPES[wanted]).to(torch_device())
+    runner = partial(_Runner, partial(_compile(), module), opened.manifest, profiles)
+    backend = _Backend("torch", f"PyTorch {torch.__version__}", gpu, Tower(wanted, dict(enumerate(profiles)), runner))
     return Encoder(opened, backend.start(opened, gpu_jpeg), cache_bytes)
 
 
+def torch_device() -> torch.device:
+    """CuPy's current GPU. Raises unless this build of PyTorch can share its memory."""
+    try:
+        return torch.from_dlpack(cupy.empty(1, cupy.uint8)).device
+    except (AssertionError, RuntimeError) as error:
+        raise UnavailableError(f"This build of PyTorch cannot use CUDA: {summary(error)}") from error
+
+
+def in_half_precision(tower: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """A copy for inference."""
+    module = copy.deepcopy(tower).to(dtype).eval().requires_grad_(False)
+    for name, buffer in tower.named_buffers(remove_duplicate=False):
+        if name.endswith(_KEPT_IN_FP32):
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, buffer.clone())
+    return module
+
+
+def _fill(tower: torch.nn.Module, rows: torch.Tensor, *inputs: torch.Tensor) -> None:
+    rows.copy_(tower(*inputs))
+
+
+def _compile() -> Callable[..., None]:
+    """Dynamo counts compilations by code object, so each encoder gets a copy, and does not use up another's."""
+    return torch.compile(FunctionType(_fill.__code__.replace(), globals()), fullgraph=True)
+
+
+class _Backend(DeviceBackend):
+    def close(self) -> None:
+        super().close()
+        with CAPTURE_LOCK:
+            torch.cuda.empty_cache()
+
+
 class _Runner:
-    def __init__(
-        self,
-        tower: Callable[..., torch.Tensor],
-        manifest: Manifest,
-        profiles: Mapping[int, Profile],
-        device: int,
-        stream: Any,
-    ) -> None:
-        self._tower, self._manifest, self._profiles = tower, manifest, profiles
-        self._stream = torch.cuda.ExternalStream(stream.ptr, device)
-        self._pool = torch.cuda.graph_pool_handle()  # graphs on one stream never overlap, so they can share memory
-        sizes: dict[str, int] = {}
-        for profile in profiles.values():
-            for name, shape in self._named(largest_shapes(profile)).items():
-                sizes[name] = max(sizes.get(name, 0), math.prod(shape))
-        self.capacity = sizes[manifest.inputs[0].name]
+    def __init__(self, fill: Callable[..., None], manifest: Manifest, profiles: Iterable[Profile], stream: Any) -> None:
+        self._fill, self._buffers = fill, TowerBuffers(manifest, profiles)
+        self._specs = manifest.output, *manifest.inputs
+        self._stream = torch.cuda.ExternalStream(stream.ptr, torch_device())
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+
+    def prepare(self, shapes: Shapes, profile: int) -> Pass:
+        inputs, rows = self._buffers.views(shapes)
+        arrays = {self._buffers.output: rows, self._buffers.input: inputs.items, **inputs.tables}
+        with torch.cuda.stream(self._stream):  # DLPack would otherwise make PyTorch's default stream wait for ours
+            tensors = [torch.from_dlpack(arrays[spec.name]) for spec in self._specs]
+        for spec, tensor in zip(self._specs, tensors, strict=True):
+            torch._dynamo.maybe_mark_dynamic(tensor, [i for i, axis in enumerate(spec.shape) if isinstance(axis, str)])
+        return Pass(inputs, rows, partial(self._on_stream, partial(self._run, tensors)))
+
+    def capture(self, shapes: Shapes, profile: int) -> Pass:
+        direct = self.prepare(shapes, profile)
+        direct.warm_up()  # this thread may have no cuBLAS handle yet
+        # Graphs on one stream never overlap, so they share memory. A pool lasts only as long as one of its graphs.
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        with CAPTURE_LOCK, torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            direct.launch()
+        self._graphs.add(graph)
+        return replace(direct, launch=partial(self._on_stream, graph.replay))
+
+    def _on_stream(self, work: Callable[[], None]) -> None:
         with torch.cuda.stream(self._stream):
-            self._buffers = {
-                spec.name: torch.zeros(sizes[spec.name], dtype=getattr(torch, spec.dtype), device=device)
-                for spec in (*manifest.inputs, manifest.output)
-            }
-        self._shared = {name: cupy.from_dlpack(buffer) for name, buffer in self._buffers.items()}
-        self.prepare = RecurringShapes(lambda shapes: self._pass(shapes, partial(self._run, shapes)), self._capture)
-
-    def batch_limit(self, item: Shape) -> int:
-        return batch_limit(self._profiles, item, "Pass a smaller max_tokens to `encode`.")
-
-    def _named(self, shapes: Shapes) -> dict[str, Shape]:
-        manifest, items = self._manifest, shapes.items
-        rows = items[0], manifest.rows_per_item or items[1] * (1 + manifest.deepstack), manifest.hidden_size
-        return {manifest.inputs[0].name: items, **dict(shapes.tables), manifest.output.name: rows}
-
-    def _views(self, buffers: Mapping[str, Any], shapes: Shapes) -> tuple[Batch, Any]:
-        views = {name: buffers[name][: math.prod(shape)].reshape(shape) for name, shape in self._named(shapes).items()}
-        rows = views.pop(self._manifest.output.name)
-        return Batch(views.pop(self._manifest.inputs[0].name), views), rows
-
-    def _pass(self, shapes: Shapes, work: Callable[[], None]) -> Pass:
-        def launch() -> None:
-            with torch.cuda.stream(self._stream):
-                work()
-
-        return Pass(*self._views(self._shared, shapes), launch)
+            work()
 
     @torch.no_grad()
-    def _run(self, shapes: Shapes) -> None:
-        batch, rows = self._views(self._buffers, shapes)
-        given: dict[str, Any] = {self._manifest.inputs[0].name: batch.items, **batch.tables}
-        inputs = [given[spec.name].detach() for spec in self._manifest.inputs]
-        for spec, tensor in zip(self._manifest.inputs, inputs, strict=True):
-            torch._dynamo.maybe_mark_dynamic(tensor, [i for i, axis in enumerate(spec.shape) if isinstance(axis, str)])
-        with CAPTURE_LOCK:  # compiling times kernels, for which it synchronizes the device
-            rows.copy_(self._tower(*inputs))
-
-    def _capture(self, shapes: Shapes) -> Pass:
-        self._pass(shapes, partial(self._run, shapes)).warm_up()  # this thread may have no cuBLAS handle yet
-        graph = torch.cuda.CUDAGraph()
-        with CAPTURE_LOCK, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            self._run(shapes)
-        return self._pass(shapes, graph.replay)
+    def _run(self, tensors: list[torch.Tensor]) -> None:
+        # Compiling times kernels, for which it synchronizes the device.
+        with CAPTURE_LOCK, torch._dynamo.config.patch(recompile_limit=_COMPILATIONS):
+            self._fill(*tensors)

@@ -9,6 +9,8 @@ from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from visionbridge.environment import cores
 from visionbridge.runtime.features import Array
 
@@ -72,19 +74,27 @@ class Repeats(NamedTuple):
 
 
 def find_repeats(tiles: Array) -> Repeats | None:
-    """None if the tiles all differ. A sum picks the candidates, and every byte of them is compared."""
+    """None if the tiles all differ. A sum picks the candidates, and every byte of them is compared.
+
+    On a GPU the host waits twice, however many are equal, unless different tiles have the same sum.
+    """
     if len(tiles) == 1:
         return None
     flat = tiles.reshape(len(tiles), -1)
     words = flat.view(f"u{math.gcd(flat.shape[1], 8)}")
-    firsts: list[int] = []
-    positions: list[int] = []
-    by_sum: dict[int, list[int]] = {}
-    for index, total in enumerate(words.sum(axis=1).tolist()):
-        candidates = by_sum.setdefault(total, [])
-        position = next((p for p in candidates if (words[firsts[p]] == words[index]).all()), len(firsts))
-        if position == len(firsts):
-            candidates.append(position)
-            firsts.append(index)
-        positions.append(position)
-    return Repeats(firsts, positions) if len(firsts) < len(tiles) else None
+    sums, originals = words.sum(axis=1).tolist(), list(range(len(tiles)))
+    unsettled = list(originals)
+    while unsettled:
+        first_with = {sums[index]: index for index in reversed(unsettled)}
+        pairs = [(index, first_with[sums[index]]) for index in unsettled if first_with[sums[index]] != index]
+        if not pairs:
+            break
+        verdicts = np.stack([(words[index] == words[first]).all(axis=0, keepdims=True) for index, first in pairs])
+        unsettled = []
+        for (index, first), (is_equal,) in zip(pairs, verdicts.tolist(), strict=True):
+            if is_equal:
+                originals[index] = first
+            else:
+                unsettled.append(index)
+    positions = {original: position for position, original in enumerate(dict.fromkeys(originals))}
+    return Repeats(list(positions), [positions[one] for one in originals]) if len(positions) < len(tiles) else None

@@ -12,7 +12,6 @@ from visionbridge.engines.builder import build_plan
 from visionbridge.engines.gpu import find_gpu, require_gpu
 from visionbridge.engines.library import find_library
 from visionbridge.engines.loading import differences
-from visionbridge.engines.profiles import make_profiles
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.progress import log, task
 from visionbridge.runtime.device.selection import using
@@ -32,27 +31,22 @@ def build_engine(
     """Add a TensorRT engine to a bundle. One that runs here and fails its probes is not added.
 
     `target` is a compute capability such as `sm89`, or `portable`. It defaults to GPU `device`, if there is one.
-    `max_batch` and `max_tokens` bound one pass in tiles and in image tokens. An engine whose pass needs more than
-    `max_memory` GiB to work in is refused.
+    `max_batch` and `max_tokens` bound one batch in tiles and in image tokens. An engine whose batch needs more than
+    `max_memory` GiB to work in is refused. If its attention cannot be fused and no bound is given, the bounds are
+    lowered until it fits.
     """
     opened, wanted = Bundle.open(bundle), parse_precision(precision)
     if not os.access(opened.folder, os.W_OK):
         raise VisionBridgeError(f"The bundle {opened.folder} is read-only. Build in a copy of it.")
-    profiles = make_profiles(opened.manifest, max_batch, max_tokens)
     library, gpu = find_library(), require_gpu(device) if device else find_gpu()
     with task(f"Building the {wanted} engine with {library}"), using(gpu) if gpu else nullcontext():
-        engine, plan = build_plan(opened, wanted, profiles, target, gpu)
-    if (needed := max(profile.memory or 0 for profile in engine.profiles) / 2**30) > max_memory:
-        raise VisionBridgeError(
-            f"One pass of the engine would need {needed:.3g} GiB, and the limit is {max_memory:g}. "
-            "Lower --max-tokens or --max-batch, or raise --max-memory."
-        )
+        engine, plan = build_plan(opened, wanted, target, gpu, max_batch, max_tokens, max_memory)
     if gpu is not None and not differences(engine, library, gpu):
         from visionbridge.runtime.backends.tensorrt import start_engine
 
         try:
             with task("Running the engine's probes"):
-                start_engine(opened, engine, plan, gpu, gpu_jpeg=False)
+                start_engine(opened, engine, plan, gpu, gpu_jpeg=False).close()
             engine = msgspec.structs.replace(engine, proven_on=gpu.name)
         except UnavailableError as error:
             log.warning("The engine was built, but not run. %s", error)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from visionbridge.runtime.features import ImageFeatures
 
@@ -21,6 +21,13 @@ class FeatureCache:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
+
+    def admitted(self, entries: Iterable[tuple[Hashable, ImageFeatures]]) -> dict[Hashable, ImageFeatures]:
+        """Those that would still be here after all had been put in order, so that the rest need not be copied."""
+        trial = FeatureCache(self.capacity)
+        for key, features in entries:
+            trial.put(key, features)
+        return trial._entries
 
     def put(self, key: Hashable, features: ImageFeatures) -> None:
         with self._lock:

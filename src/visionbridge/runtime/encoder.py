@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Precision
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.backends import Backend, Lane, open_backend
+from visionbridge.runtime.backends import Backend, open_backend
 from visionbridge.runtime.bridge import Bridge
 from visionbridge.runtime.cache import FeatureCache
 from visionbridge.runtime.features import Array, ImageFeatures
@@ -49,6 +49,20 @@ class Encoder(Bridge):
         """
         opened = Bundle.open(bundle)
         return cls(opened, open_backend(opened, backend, precision, device, gpu_jpeg), cache_bytes)
+
+    def close(self) -> None:
+        """Free the tower and the cache, once the calls that are running have ended. It may be called again.
+
+        Embeddings that were returned stay valid, and `prompt` and `stitch` still work. `encode` then raises.
+        """
+        self.tower.close()
+        self._cache = FeatureCache(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def backend(self) -> str:
@@ -98,26 +112,26 @@ class Encoder(Bridge):
 
     def run(self, jobs: Iterable[Job], on_device: bool = False) -> list[ImageFeatures]:
         """`encode`, for images that each have options of their own."""
-        results: list[ImageFeatures | None] = []
-        misses: list[tuple[int, Hashable]] = []
+        cache = self._cache
+        looked_up: list[tuple[Hashable | None, ImageFeatures | None]] = []
 
-        def unseen(lane: Lane) -> Iterator[Job]:
-            for index, job in enumerate(jobs):
-                key = job.key if self._cache.capacity else None
-                if cached := key and self._cache.get(key):
-                    results.append(cached.copied(partial(lane.copy, on_device=on_device)))
-                else:
-                    results.append(None)
-                    misses.append((index, key))
+        def misses() -> Iterator[Job]:
+            for job in jobs:
+                key = job.key if cache.capacity else None
+                looked_up.append((key, cached := key and cache.get(key)))
+                if cached is None:
                     yield job
 
         with self.tower.lane() as lane:
-            encoded = run_jobs(lane, unseen(lane))
-            for (index, key), features in zip(misses, encoded, strict=True):
-                if key is not None and features.nbytes <= self._cache.capacity:
-                    self._cache.put(key, features.copied(partial(lane.copy, on_device=True)))
-                results[index] = features if on_device else features.copied(lane.copy)
-        return [features for features in results if features is not None]
+            encoded, copy = run_jobs(lane, misses()), partial(lane.copy, on_device=on_device)
+            keys = [key for key, cached in looked_up if cached is None]
+            new = cache.admitted(zip(keys, encoded, strict=True))
+            new = {key: features.copied(partial(lane.copy, on_device=True)) for key, features in new.items()}
+            fresh = iter(encoded if on_device else [features.copied(copy) for features in encoded])
+            results = [next(fresh) if cached is None else cached.copied(copy) for _, cached in looked_up]
+        for key, features in new.items():  # only now are the copies complete, for another lane to read
+            cache.put(key, features)
+        return results
 
     def run_each(self, groups: Sequence[Sequence[Job]]) -> list[list[ImageFeatures] | VisionBridgeError]:
         """Several callers' images in one call, in which a bad one fails only its own group."""

@@ -32,7 +32,7 @@ class Lane(Protocol):
         """Wait for the rows, and raise if any is not finite."""
 
     def copy(self, rows: Array, on_device: bool = False) -> Array:
-        """A copy of finished rows: in numpy, or with `on_device` where they are."""
+        """A copy of finished rows: in numpy, or with `on_device` where they are, complete once the lane is left."""
 
 
 class Backend(ABC):
@@ -54,12 +54,21 @@ class Backend(ABC):
     def lane(self) -> AbstractContextManager[Lane]:
         """Any thread may ask for one. It may have to wait."""
 
+    @abstractmethod
+    def close(self) -> None:
+        """Free the tower, once the calls that are running have ended. Any later call raises `ClosedError`."""
+
     def run(self, batch: Batch, on_device: bool = False) -> Array:
         """The bare tower: `[batch, tokens, hidden]` out."""
         with self.lane() as lane:
             rows = lane.run(batch)
             lane.finish()
             return rows if on_device or isinstance(rows, np.ndarray) else lane.copy(rows)
+
+
+class ClosedError(VisionBridgeError):
+    def __init__(self, message: str = "This encoder has been closed. Load another.") -> None:
+        super().__init__(message)
 
 
 class NotFiniteError(VisionBridgeError):

@@ -2,13 +2,13 @@
 
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision, parse_precision
-from visionbridge.engines.gpu import find_gpu, require_gpu
-from visionbridge.engines.library import find_library
-from visionbridge.engines.loading import choose_engine
+from visionbridge.engines.gpu import has_driver, require_driver, require_gpu
+from visionbridge.engines.library import find_library, require_installed
+from visionbridge.engines.loading import choose_engine, engines_of
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime.backends.base import Backend
-from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend
+from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend, require_cuda_provider
 from visionbridge.runtime.proving import prove
 
 PRECISIONS_BY_BACKEND: dict[str, tuple[Precision, ...]] = {
@@ -33,10 +33,12 @@ def open_backend(
         bundle.variant(wanted)
     if backend != "auto":
         opened = _open(bundle, backend, wanted, device, gpu_jpeg)
-    elif device == 0 and find_gpu() is None:
+    elif device == 0 and not has_driver():
         opened = _open(bundle, "cpu", wanted, device, gpu_jpeg)
     else:
-        opened = _fastest(bundle, wanted, require_gpu(device).index, gpu_jpeg)
+        if device:
+            require_gpu(device)  # a GPU that is named must be there
+        opened = _fastest(bundle, wanted, device, gpu_jpeg)
     log.info("Backend %s, %s: %s", opened.name, opened.precision, opened.description)
     return opened
 
@@ -53,21 +55,27 @@ def _fastest(bundle: Bundle, precision: Precision | None, device: int, gpu_jpeg:
 
 
 def _open(bundle: Bundle, name: str, precision: Precision | None, device: int, gpu_jpeg: bool) -> Backend:
-    gpu = None if name == "cpu" else require_gpu(device)
+    """CUDA is started last, so that a process which ends up on the CPU can still fork children that use it."""
+    if name != "cpu":
+        require_driver()
     if precision is None:
-        precision = "fp16" if gpu is not None and "fp16" in bundle.manifest.variants else "fp32"
+        precision = "fp16" if name != "cpu" and "fp16" in bundle.manifest.variants else "fp32"
     if precision not in PRECISIONS_BY_BACKEND[name]:
         able = " or ".join(other for other, precisions in PRECISIONS_BY_BACKEND.items() if precision in precisions)
         raise UnavailableError(
             f"The {name} backend cannot compute in {precision}. Use precision fp32, or the {able} backend on a GPU."
         )
-    if gpu is None or name == "cuda":
-        backend = OnnxRuntimeBackend.open(bundle, precision, gpu)
-        if gpu is not None or precision != "fp32":  # integer kernels differ from one processor to the next
-            prove(bundle, backend)
-        return backend
+    if name == "tensorrt":
+        require_installed()
+        engines_of(bundle, precision)
+        gpu = require_gpu(device)
+        engine = choose_engine(bundle, precision, find_library(), gpu)
+        from visionbridge.runtime.backends.tensorrt import start_engine  # it needs CuPy, now known to be installed
 
-    engine = choose_engine(bundle, precision, find_library(), gpu)
-    from visionbridge.runtime.backends.tensorrt import start_engine  # it needs CuPy, now known to be installed
-
-    return start_engine(bundle, engine, bundle.checked(engine.file).read_bytes(), gpu, gpu_jpeg)
+        return start_engine(bundle, engine, bundle.checked(engine.file).read_bytes(), gpu, gpu_jpeg)
+    if name == "cuda":
+        require_cuda_provider()
+    backend = OnnxRuntimeBackend.open(bundle, precision, require_gpu(device) if name == "cuda" else None)
+    if name == "cuda" or precision != "fp32":  # integer kernels differ from one processor to the next
+        prove(bundle, backend)
+    return backend

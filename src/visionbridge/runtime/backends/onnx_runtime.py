@@ -13,7 +13,7 @@ from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
 from visionbridge.environment import cores, install_line, require
 from visionbridge.errors import BackendError, UnavailableError, summary
-from visionbridge.runtime.backends.base import Backend, Lane
+from visionbridge.runtime.backends.base import Backend, ClosedError, Lane
 from visionbridge.runtime.backends.host import HostLane
 
 # Input values in one pass. On a CPU more than one 512 x 512 tile is no faster, and only takes more memory.
@@ -23,9 +23,19 @@ _NO_FP8 = ["ClipQuantRewrite", "ReluQuantRewrite"]
 _CUDA = "CUDAExecutionProvider"
 
 
+def require_cuda_provider() -> None:
+    require("The cuda backend", "gpu")
+    import onnxruntime
+
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise UnavailableError(
+            f"The installed ONNX Runtime has no CUDA. Run: pip uninstall onnxruntime && {install_line('gpu')}"
+        )
+
+
 def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: Gpu | None = None) -> Any:
     """A graph that is given as bytes needs the folder that its weights are in."""
-    require("Running an ONNX graph", "cpu" if gpu is None else "gpu")
+    require("Running an ONNX graph", "cpu")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -45,10 +55,6 @@ def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: G
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     providers: list[Any] = ["CPUExecutionProvider"]
     if gpu is not None:
-        if _CUDA not in onnxruntime.get_available_providers():
-            raise UnavailableError(
-                f"The installed ONNX Runtime has no CUDA. Run: pip uninstall onnxruntime && {install_line('gpu')}"
-            )
         onnxruntime.preload_dlls()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         providers = [(_CUDA, {"device_id": gpu.index, "use_tf32": 0})]  # TF32 would miss the FP32 gate
@@ -91,13 +97,18 @@ class OnnxRuntimeBackend(Backend):
     def lane(self) -> AbstractContextManager[Lane]:
         return nullcontext(HostLane(self.run_whole, self.precision, self.max_batch))
 
+    def close(self) -> None:
+        self._session = None  # a call that is running holds it until it returns
+
     def max_batch(self, item: tuple[int, ...]) -> int:
         return max(self._batch_values // math.prod(item), 1)
 
     def run_whole(self, batch: Batch) -> np.ndarray:
         """One pass of the graph, with the batch unsplit and the rows unchecked."""
+        if (session := self._session) is None:
+            raise ClosedError
         try:
-            return self._session.run(None, {self._input: batch.items, **batch.tables})[0]
+            return session.run(None, {self._input: batch.items, **batch.tables})[0]
         except Exception as error:
             shape = list(batch.items.shape)
             raise BackendError(f"ONNX Runtime failed on shape {shape}: {summary(error)}") from error

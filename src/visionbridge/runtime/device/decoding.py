@@ -47,6 +47,7 @@ class Decoder:
         self._device, self._stream = device, stream
         self._codec: Any = None
         self._outputs: list[Any] = []
+        self.decoded_on_gpu = 0
 
     def groups(self, sources: Iterable[ImageSource], gpu_jpeg: bool) -> Iterator[list[Decoded]]:
         """A few images at a time. Work on a group must be queued on the stream before the next is asked for."""
@@ -114,3 +115,4 @@ class Decoder:
         for image, output in zip(images, outputs, strict=True):
             if output is not None and tuple(output.shape) == (*image.stored_size[::-1], 3):
                 image.pixels = cupy.asarray(output)
+                self.decoded_on_gpu += 1

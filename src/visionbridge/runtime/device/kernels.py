@@ -7,7 +7,10 @@ from typing import Any
 import cupy
 from cupyx import jit
 
+from visionbridge.errors import BackendError
+
 _THREADS = 256
+_LARGEST_INDEX = 2**31 - 1 - _THREADS  # they count in int32, which is faster
 
 
 def resample(
@@ -49,6 +52,8 @@ def _launcher(function: Callable[..., None]) -> Callable[..., None]:
         kernel = jit.rawkernel()(function)
 
     def launch(*arguments: Any) -> None:
+        if any(getattr(value, "size", value) > _LARGEST_INDEX for value in arguments):
+            raise BackendError(f"The kernel {function.__name__} takes arrays of up to {_LARGEST_INDEX} values.")
         typed = tuple(cupy.int32(value) if isinstance(value, int) else value for value in arguments)
         kernel((-(-arguments[-1] // _THREADS),), (_THREADS,), typed)
 

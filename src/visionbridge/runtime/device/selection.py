@@ -17,6 +17,7 @@ def using(gpu: Gpu) -> Iterator[None]:
             stack.enter_context(cupy.cuda.Device(gpu.index))
         except (ImportError, RuntimeError) as error:
             raise UnavailableError(
-                f"CUDA 13 cannot start on this {gpu.name}; it needs driver 580 or newer. {summary(error)}"
+                f"CUDA cannot start on this {gpu.name}: {summary(error)}. CUDA 13 needs driver 580 or newer. With an "
+                "older one, install the extras whose names end in -cu12 in place of the others."
             ) from error
         yield

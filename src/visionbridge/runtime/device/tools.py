@@ -5,20 +5,20 @@ from collections import OrderedDict
 import cupy
 
 from visionbridge.bundle.rules import Filter
-from visionbridge.runtime.device.filters import make_taps
 from visionbridge.runtime.device.kernels import launch_resample
 from visionbridge.runtime.device.memory import Scratch
 from visionbridge.runtime.features import Array
+from visionbridge.runtime.geometry.filters import make_taps
 from visionbridge.runtime.geometry.plans import Pad, Span
 
-_KEPT_TABLES = 64
+_KEPT_TABLES, _LARGEST_KEPT_TABLE = 64, 2**20  # bytes
 
 
 class DeviceTools:
     """For one stream. An image is a contiguous `[height, width, 3]` uint8 array, which lasts for one more step."""
 
-    def __init__(self) -> None:
-        self._scratch = Scratch()
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
         self._tables: OrderedDict[tuple[int, Span, Filter], tuple[Array, int, int]] = OrderedDict()
         self._turn = 0
 
@@ -64,13 +64,14 @@ class DeviceTools:
 
     def _table(self, length: int, span: Span, filter: Filter) -> tuple[Array, int, int]:
         key = length, span, filter
-        if key not in self._tables:
-            if len(self._tables) == _KEPT_TABLES:
-                self._tables.popitem(last=False)
+        if (found := self._tables.pop(key, None)) is None:
             table, bits = make_taps(length, span, filter)
-            self._tables[key] = cupy.asarray(table.ravel()), len(table) - 1, bits
-        self._tables.move_to_end(key)
-        return self._tables[key]
+            found = cupy.asarray(table.ravel()), len(table) - 1, bits
+        if found[0].nbytes <= _LARGEST_KEPT_TABLE:
+            self._tables[key] = found
+        if len(self._tables) > _KEPT_TABLES:
+            self._tables.popitem(last=False)
+        return found
 
 
 def turned(image: Array, orientation: int) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 from visionbridge.bundle import rules
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.geometry import native, tiled
+from visionbridge.runtime.geometry.bounds import check_plan
 from visionbridge.runtime.geometry.plans import Plan
 
 _RULES: dict[type, Callable[[Any, int, int], Plan]] = {
@@ -25,4 +26,4 @@ _RULES: dict[type, Callable[[Any, int, int], Plan]] = {
 def plan_image(geometry: rules.Geometry, width: int, height: int) -> Plan:
     if width < 1 or height < 1:
         raise VisionBridgeError(f"An image must be at least 1 x 1 pixels, and this is {width} x {height}.")
-    return _RULES[type(geometry)](geometry, width, height)
+    return check_plan(_RULES[type(geometry)](geometry, width, height), width, height)

@@ -4,7 +4,6 @@ import math
 
 from visionbridge.bundle.records import Size
 from visionbridge.bundle.rules import BestFit, ClosestRatio, FixedSize, Tiles
-from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.geometry.plans import (
     Cut,
     Pad,
@@ -18,8 +17,6 @@ from visionbridge.runtime.geometry.plans import (
     with_longer_edge,
 )
 
-_MAX_PADDED_PIXELS = 400_000_000
-
 
 def _centred(inner: Size, outer: Size, fill: tuple[int, int, int]) -> Pad:
     return Pad(outer, (outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2, fill)
@@ -29,10 +26,6 @@ def fixed_size(rule: FixedSize, width: int, height: int) -> Plan:
     steps: list[Step] = []
     if rule.square_fill is not None and width != height:
         side = max(width, height)
-        if side * side > _MAX_PADDED_PIXELS:
-            raise VisionBridgeError(
-                f"A {width} x {height} image is too long for this model, which pads it to a square."
-            )
         steps.append(_centred((width, height), (side, side), rule.square_fill))
         width = height = side
     if isinstance(rule.resize, int):

@@ -1,4 +1,4 @@
-"""Resampling weights for the GPU, in the fixed-point form that the CPU's resizer and torchvision use."""
+"""Resampling weights, in the fixed-point form that cykooz.resizer and torchvision use."""
 
 from typing import NamedTuple
 
