@@ -24,7 +24,7 @@ def test_every_familys_lowered_graph_is_older_and_gives_the_same(family, tmp_pat
     opened = Bundle.open(shutil.copytree(family.bundle, tmp_path / "bundle"))
     for variant in opened.manifest.variants.values():
         graph = lower(family.bundle / variant.graph)
-        assert [(entry.domain, entry.version) for entry in onnx.load_from_string(graph).opset_import] == [("", 21)]
+        assert [(entry.domain, entry.version) for entry in onnx.load_from_string(graph).opset_import] == [("", 22)]
         (opened.folder / "lowered.onnx").write_bytes(graph)
         onnx.checker.check_model(opened.folder / "lowered.onnx", full_check=True)
     ours = open_session(lower(family.bundle / "fp32.onnx"), family.bundle)

@@ -155,8 +155,8 @@ class TowerCheck:
                 for name, e in self.encoders.items()
             }
             inputs = transformers.BatchFeature(processor(images)).to(self._device, torch.float16)
-            theirs = {"packed PyTorch": partial(peers.finished_features, self.subject, model, inputs)}
-            for run in (contenders := {**ours, **theirs}).values():
+            theirs: dict[str, Callable[[], Any]] = {"packed PyTorch": partial(peers.finished_features, self.subject, model, inputs)}
+            for run in (contenders := ours | theirs).values():
                 _warm(run)
             case = f"{len(images)} images of about {edge}x{edge}, in {len(batches)} sizes"
             results[case] = _with_ratios(self._race(case, contenders), ours, theirs)

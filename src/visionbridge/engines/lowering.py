@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from visionbridge.errors import UnavailableError
 
-_OPSET = 21  # the oldest in which every other operator of our graphs means what it does in 23
+_OPSET = 22  # the first whose convolution takes BF16
 
 
 class _Replacement:

@@ -80,8 +80,11 @@ def _fill(tower: torch.nn.Module, rows: torch.Tensor, *inputs: torch.Tensor) -> 
 
 
 def _compile() -> Callable[..., None]:
-    """Dynamo counts compilations by code object, so each encoder gets a copy, and does not use up another's."""
-    return torch.compile(FunctionType(_fill.__code__.replace(), globals()), fullgraph=True)
+    """Dynamo counts compilations by code object, so each encoder gets a copy, and does not use up another's.
+
+    Only the axes that we mark are dynamic. Left to itself, it would free any that differs from another tower's.
+    """
+    return torch.compile(FunctionType(_fill.__code__.replace(), globals()), fullgraph=True, dynamic=False)
 
 
 class _Backend(DeviceBackend):
