@@ -31,8 +31,8 @@ endif()
 
 add_library(visionbridge SHARED
   src/api.cpp src/arranging.cpp src/bundle.cpp src/choice.cpp src/decoding.cpp src/encoding.cpp src/geometry.cpp
-  src/jpeg.cpp src/manifest.cpp src/onnx_runtime.cpp src/png.cpp src/probes.cpp src/prompts.cpp src/resizing.cpp
-  src/stitching.cpp src/tiling.cpp)
+  src/jpeg.cpp src/manifest.cpp src/onnx_runtime.cpp src/parallel.cpp src/png.cpp src/probes.cpp src/prompts.cpp
+  src/resizing.cpp src/stitching.cpp src/tiling.cpp)
 add_library(visionbridge::visionbridge ALIAS visionbridge)
 set_target_properties(visionbridge PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}

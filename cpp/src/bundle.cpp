@@ -2,6 +2,7 @@
 
 #include <openssl/evp.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <memory>
 
@@ -54,22 +55,38 @@ void Bundle::damaged(const std::string& cause) const {
 }
 
 fs::path Bundle::checked(const std::string& name) const {
+  check(name, folder_ / name);
+  return folder_ / name;
+}
+
+void Bundle::check(const std::string& name, const fs::path& copy) const {
   const auto listed = manifest_.files.find(name);
   if (listed == manifest_.files.end()) damaged("bundle.json has no checksum for " + name);
-  const fs::path path = folder_ / name;
   std::error_code error;
-  const auto size = fs::file_size(path, error);
+  const auto size = fs::file_size(copy, error);
   if (error) damaged(name + " is missing");
   if (size != listed->second.size)
     damaged(name + " has " + std::to_string(size) + " bytes instead of " + std::to_string(listed->second.size));
-  if (sha256(path) != listed->second.sha256) damaged(name + " does not match its checksum");
-  return path;
+  if (sha256(copy) != listed->second.sha256) damaged(name + " does not match its checksum");
 }
 
 std::string Bundle::read(const std::string& name) const {
   auto data = contents(checked(name));
   if (!data) damaged(name + " cannot be read");
   return std::move(*data);
+}
+
+TemporaryCopy::TemporaryCopy(const Bundle& bundle, const std::string& name) {
+  std::error_code error;
+  std::string folder = fs::temp_directory_path(error) / "visionbridge-XXXXXX";
+  if (error || !bundle.manifest().files.count(name) || !mkdtemp(folder.data())) return;
+  folder_ = folder;
+  if (fs::copy_file(bundle.folder() / name, folder_ / name, error)) path_ = folder_ / name;
+}
+
+TemporaryCopy::~TemporaryCopy() {
+  std::error_code ignored;
+  if (!folder_.empty()) fs::remove_all(folder_, ignored);
 }
 
 }  // namespace vb

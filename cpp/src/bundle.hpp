@@ -15,12 +15,28 @@ class Bundle {
   const Manifest& manifest() const { return manifest_; }
   // The path of a listed file, once its size and checksum have been compared.
   std::filesystem::path checked(const std::string& name) const;
+  // The same for a copy of it.
+  void check(const std::string& name, const std::filesystem::path& copy) const;
   std::string read(const std::string& name) const;
   [[noreturn]] void damaged(const std::string& cause) const;
 
  private:
   std::filesystem::path folder_;
   Manifest manifest_;
+};
+
+// A file of a bundle, for a library that maps it and so would see it change. Its name goes with this object.
+class TemporaryCopy {
+ public:
+  TemporaryCopy(const Bundle& bundle, const std::string& name);
+  TemporaryCopy(const TemporaryCopy&) = delete;
+  ~TemporaryCopy();
+
+  // Empty if there was nowhere to put it.
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path folder_, path_;
 };
 
 }  // namespace vb

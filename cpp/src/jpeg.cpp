@@ -1,8 +1,11 @@
 #include <csetjmp>
 #include <cstdio>
-// These need the one above.
-#include <jerror.h>
+// Each needs the one above. The messages' numbers depend on the version that jpeglib.h defines.
 #include <jpeglib.h>
+
+// clang-format off
+#include <jerror.h>
+// clang-format on
 
 #include "decoding.hpp"
 #include "error.hpp"
@@ -12,6 +15,8 @@ namespace {
 
 constexpr int kMostScans = 500;  // each costs a pass over the image, and takes a few bytes of the file
 
+constexpr const char* kTruncated = "the file is truncated, or its data is damaged";
+
 struct Reader {
   Reader() {
     info.err = jpeg_std_error(&errors);
@@ -19,11 +24,14 @@ struct Reader {
     errors.error_exit = [](j_common_ptr common) {
       char text[JMSG_LENGTH_MAX];
       common->err->format_message(common, text);
-      stop(common, text);
+      stop(common, static_cast<Reader*>(common->client_data)->lacks_end ? kTruncated : text);
     };
-    // Other warnings are of damage that Pillow reads past too.
+    // A missing end marker is no fault if all the data is there. Other warnings are of damage that Python reads past
+    // too.
     errors.emit_message = [](j_common_ptr common, int level) {
-      if (level < 0 && common->err->msg_code == JWRN_JPEG_EOF) stop(common, "the file is truncated");
+      const int code = common->err->msg_code;
+      if (level < 0 && code == JWRN_JPEG_EOF) static_cast<Reader*>(common->client_data)->lacks_end = true;
+      if (level < 0 && (code == JWRN_HIT_MARKER || code == JWRN_MUST_RESYNC)) stop(common, kTruncated);
     };
     progress.progress_monitor = [](j_common_ptr common) {
       if (reinterpret_cast<j_decompress_ptr>(common)->input_scan_number > kMostScans)
@@ -49,6 +57,7 @@ struct Reader {
   jpeg_error_mgr errors{};
   jpeg_progress_mgr progress{};
   std::jmp_buf exit;
+  bool lacks_end = false;
   char message[JMSG_LENGTH_MAX] = {};
 };
 
@@ -79,6 +88,10 @@ Stored decode_jpeg(std::string_view file) {
       jpeg_read_scanlines(&info, &line, 1);
     }
   });
+  // A progressive file that is cut between scans has a coarse version of every block.
+  for (int component = 0; reader.lacks_end && info.progressive_mode && component < info.num_components; ++component)
+    for (int missing_bits : info.coef_bits[component])
+      if (missing_bits) fail(VB_BAD_IMAGE, kTruncated);
   // The inks are stored inverted, as Adobe's programs write them.
   for (uint8_t *pixel = stored.picture.first, *end = stored.picture.line(info.output_height); inks && pixel < end;
        pixel += 4)

@@ -47,7 +47,8 @@ void use_exact_int8(Ort::SessionOptions& options) {
 
 class OnnxRuntime : public Backend {
  public:
-  OnnxRuntime(const Bundle& bundle, const std::string& precision, int device, size_t threads)
+  OnnxRuntime(const Bundle& bundle, const std::string& precision, const std::filesystem::path& weights, int device,
+              size_t threads)
       : input_(bundle.manifest().input), output_(bundle.manifest().output), on_gpu_(device >= 0) {
     environment_.DisableTelemetryEvents();
     Ort::SessionOptions options;
@@ -63,7 +64,15 @@ class OnnxRuntime : public Backend {
       options.AppendExecutionProvider_CUDA_V2(*cuda).AddConfigEntry("session.record_ep_graph_assignment_info", "1");
     }
     const Variant& variant = bundle.manifest().variants.at(precision);
-    session_ = Ort::Session(environment_, bundle.checked(variant.runtime_graph).c_str(), options);
+    if (weights.empty()) {
+      weights_ = bundle.read(variant.weights);
+      options.AddExternalInitializersFromFilesInMemory({variant.weights}, {weights_.data()}, {weights_.size()});
+      options.AddConfigEntry("session.use_external_initializer_file_buffers_directly", "1");
+    } else {
+      options.AddConfigEntry("session.model_external_initializers_file_folder_path", weights.parent_path().c_str());
+    }
+    const std::string graph = bundle.read(variant.runtime_graph);
+    session_ = Ort::Session(environment_, graph.data(), graph.size(), options);
     if (on_gpu_) refuse_cpu();
   }
 
@@ -108,7 +117,7 @@ class OnnxRuntime : public Backend {
           fail(VB_UNAVAILABLE, "This ONNX Runtime would run ", node.GetOperatorType(), " on the CPU. Upgrade it.");
   }
 
-  std::string input_, output_;
+  std::string input_, output_, weights_;
   bool on_gpu_;
   Ort::Env environment_{ORT_LOGGING_LEVEL_FATAL, "visionbridge"};  // its errors reach us as exceptions
   mutable Ort::Session session_{nullptr};
@@ -125,11 +134,15 @@ std::unique_ptr<Backend> open_onnx_runtime(const Bundle& bundle, const std::stri
     require_gpu(device);
   }
   const Variant& variant = bundle.manifest().variants.at(precision);
+  // ONNX Runtime keeps parts of the file mapped while it runs, so it gets a copy.
+  const TemporaryCopy weights(bundle, variant.weights);
   // The weights' checksum is compared while they load. Damage outranks the loader's own error.
-  auto check = std::async(std::launch::async, [&] { bundle.checked(variant.weights); });
+  auto check = std::async(std::launch::async, [&] {
+    if (!weights.path().empty()) bundle.check(variant.weights, weights.path());
+  });
   std::unique_ptr<Backend> backend;
   try {
-    backend = std::make_unique<OnnxRuntime>(bundle, precision, device, threads);
+    backend = std::make_unique<OnnxRuntime>(bundle, precision, weights.path(), device, threads);
   } catch (const Ort::Exception& error) {
     check.get();
     fail(VB_UNAVAILABLE, "ONNX Runtime cannot load the graph: ", error.what());

@@ -6,18 +6,11 @@
 #include <future>
 #include <thread>
 #include <vector>
-#ifdef __linux__
-#include <sched.h>
-#endif
 
 namespace vb {
 
-inline size_t cores() {
-#ifdef __linux__
-  if (cpu_set_t set; sched_getaffinity(0, sizeof set, &set) == 0) return CPU_COUNT(&set);
-#endif
-  return std::max(std::thread::hardware_concurrency(), 1u);
-}
+// Those that this process may really use, within its container's quota.
+size_t cores();
 
 // Calls work(index) for each index. An exception stops the rest, and is thrown here.
 template <class Work>

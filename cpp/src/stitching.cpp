@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "error.hpp"
 #include "prompts.hpp"
@@ -42,6 +43,29 @@ void write_positions(const Layout& layout, const vb_stitch_arguments& given, con
   }
 }
 
+// An image's placeholders must follow one another, or be parted as its own layout parts them. With no tokenizer, a
+// separator's ids are not known, but they must be the same wherever it stands.
+void check_places(const Text& text, const vb_stitch_arguments& given, const std::vector<size_t>& slots) {
+  std::map<std::string, std::vector<int64_t>> separators;
+  const size_t* own = slots.data();
+  for (size_t index = 0; index < given.count; own += given.shapes[index++].tokens) {
+    const size_t tokens = given.shapes[index].tokens;
+    if (own[tokens - 1] - own[0] < tokens) continue;
+    const std::string layout = text.tokenizer.empty() ? "" : placeholder_text(text, given.shapes[index]);
+    size_t at = layout.find(text.placeholder);
+    for (size_t token = 1; token < tokens; ++token) {
+      const size_t start = at + text.placeholder.size();
+      bool fits = at < layout.size() && (at = layout.find(text.placeholder, start)) < layout.size();
+      const std::vector<int64_t> between(given.ids + own[token - 1] + 1, given.ids + own[token]);
+      fits = fits && between.empty() == (at == start) &&
+             separators.try_emplace(layout.substr(start, at - start), between).first->second == between;
+      if (!fits)
+        fail(VB_INVALID_ARGUMENT, "Image ", index, " does not fit its place in the ids, and would run past it. ",
+             "Pass the images in the order that the prompt has them.");
+    }
+  }
+}
+
 }  // namespace
 
 void stitch(const Manifest& manifest, const vb_stitch_arguments& given) {
@@ -64,6 +88,7 @@ void stitch(const Manifest& manifest, const vb_stitch_arguments& given) {
   }
   if (slots.size() != tokens)
     fail(VB_INVALID_ARGUMENT, "The ids have ", slots.size(), " image placeholders, but the images need ", tokens, ".");
+  if (in_sequence) check_places(manifest.text, given, slots);
   const size_t values = in_sequence ? tokens * (1 + layers) * hidden : 0;
   require_room("rows", given.rows, given.rows_size, values);
   require_room("embeddings", given.embeddings, given.embeddings_capacity, in_sequence ? length * hidden : 0);

@@ -1,6 +1,7 @@
 // Encodes one image into a .npy file of [tokens, hidden], or with DeepStack rows, [1 + layers, tokens, hidden].
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -16,7 +17,9 @@ using Clock = std::chrono::steady_clock;
 
 constexpr const char* kUsage =
     "Usage: visionbridge-encode BUNDLE IMAGE OUT.npy [--backend NAME] [--precision NAME] [--instruction ID,ID,...]\n"
-    "                           [--time ROUNDS]\n";
+    "                           [--threads N] [--time ROUNDS]\n";
+
+constexpr const char* kHeader = "{'descr': '<f4', 'fortran_order': False, 'shape': (";
 
 std::string read_file(const std::string& path) {
   std::ifstream stream(path, std::ios::binary);
@@ -26,8 +29,18 @@ std::string read_file(const std::string& path) {
   return bytes.str();
 }
 
+// As `write_npy` writes them. An empty file holds nothing to lose.
+bool holds_embeddings(const fs::path& path) {
+  if (!fs::is_regular_file(path)) return false;
+  std::string header(128, '\0');
+  std::ifstream(path, std::ios::binary).ignore(10).read(header.data(), header.size());
+  header.resize(std::min(header.find(')'), header.size()));
+  return fs::is_empty(path) ||
+         (header.rfind(kHeader, 0) == 0 && header.find(", ", std::strlen(kHeader)) != header.npos);
+}
+
 void write_npy(const fs::path& path, const std::string& shape, const std::vector<float>& values) {
-  std::string header = "{'descr': '<f4', 'fortran_order': False, 'shape': (" + shape + "), }";
+  std::string header = kHeader + shape + "), }";
   header.append(63 - (10 + header.size()) % 64, ' ') += '\n';
   const fs::path partial = path.string() + "." + std::to_string(std::random_device()()) + ".partial";
   std::ofstream stream(partial, std::ios::binary);
@@ -65,7 +78,7 @@ void print_times(const visionbridge::Encoder& encoder, const vb_image& image, co
 
 int run(const std::vector<std::string>& words) {
   std::map<std::string, std::string> settings{
-      {"--backend", "auto"}, {"--precision", "auto"}, {"--instruction", ""}, {"--time", "0"}};
+      {"--backend", "auto"}, {"--precision", "auto"}, {"--instruction", ""}, {"--threads", "0"}, {"--time", "0"}};
   std::vector<std::string> paths;
   for (size_t index = 0; index < words.size(); ++index) {
     if (words[index] == "--help" || words[index] == "-h") return std::cout << kUsage, 0;
@@ -76,15 +89,16 @@ int run(const std::vector<std::string>& words) {
   }
   if (paths.size() != 3) return std::cerr << kUsage, 2;
   const fs::path out = paths[2];
-  if (fs::exists(out) && (out.extension() != ".npy" || !fs::is_regular_file(out)))
-    throw std::runtime_error(paths[2] + " exists and is not a .npy file, so it is not replaced.");
+  if (fs::exists(out) && !holds_embeddings(out))
+    throw std::runtime_error(paths[2] + " exists and is not a .npy file of embeddings, so it is not replaced.");
   std::vector<int32_t> instruction;
   std::istringstream ids(settings["--instruction"]);
   for (std::string id; std::getline(ids, id, ',');) instruction.push_back(whole_number(id));
   const int rounds = whole_number(settings["--time"]);
 
   const std::string file = read_file(paths[1]);
-  const visionbridge::Encoder encoder(paths[0], {settings["--backend"].c_str(), settings["--precision"].c_str(), 0, 0});
+  const visionbridge::Encoder encoder(paths[0], {settings["--backend"].c_str(), settings["--precision"].c_str(), 0,
+                                                 whole_number(settings["--threads"])});
   const vb_info& info = encoder.info();
   std::cerr << "Backend " << info.backend << ", " << info.precision << "\n";
   const vb_prepare_options options{0, instruction.data(), instruction.size()};

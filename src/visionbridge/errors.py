@@ -17,8 +17,18 @@ class BackendError(VisionBridgeError):
     """ONNX Runtime, TensorRT or CUDA failed on input that was sound."""
 
 
+class BudgetError(VisionBridgeError):
+    """A sound image cannot be brought within `max_tokens`."""
+
+
 class NoSourceError(VisionBridgeError):
     """The model that a bundle came from cannot be found without being named."""
+
+
+def shortened(value: object, length: int = 60) -> str:
+    """What a caller gave, to quote in an error. It may be as long as an image."""
+    text = repr(value)
+    return text if len(text) <= length else f"{text[:length]}..."
 
 
 def summary(error: BaseException, line: int = 0) -> str:

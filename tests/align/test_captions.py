@@ -77,3 +77,9 @@ def test_another_column(read):
 def test_a_fault_names_its_line(read, name, data, message):
     with pytest.raises(VisionBridgeError, match=message):
         read(name, data)
+
+
+@pytest.mark.parametrize("text", ["1 m², €100", "£5 ½", "Ã©", "naïve — 写真", "°"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_valid_utf_8_is_never_taken_for_anything_else(read, text, encoding):
+    assert read("metadata.csv", f'file_name,text\na.png,"{text}"\n'.encode(encoding))[0].answer == text

@@ -5,13 +5,15 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from support import contents, pictures
 
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.writing import seal
-from visionbridge.runtime import load_features
+from visionbridge.runtime import ImageFeatures, load_features
+from visionbridge.runtime.storage import file_parts
 
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
 KILLED = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9)"  # all is written, and nothing yet in place
@@ -29,7 +31,7 @@ def job(request, tiled, bundle, tmp_path):
     """A command that replaces something of value."""
     for index, image in enumerate(pictures(*[(120, 90)] * 4)):
         image.save(tmp_path / f"{index}.png")
-    (tmp_path / "rows.safetensors").write_text("earlier rows")
+    (tmp_path / "rows.safetensors").write_bytes(b"".join(file_parts({"old": ImageFeatures(np.ones((2, 3), "f4"))}, {})))
     return {
         "export": ["export", tiled.checkpoint, "--out", bundle, "--force", "--no-engine"],
         "build": ["build", bundle],

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pytest
+from odd_files import ORDINARY, TRUNCATED
 from on_gpu import IMAGES, assert_close, device_tiles
 from simulated import codec
 from support import encoded, pictures, with_orientation
@@ -85,3 +86,11 @@ def test_a_decoder_is_not_used_unless_it_decoded_every_image_well(with_engine, m
     assert not tower.gpu_jpeg and "nvImageCodec" not in tower.description
     assert not (tower.jpeg_check and tower.jpeg_check.passed)
     assert cause in caplog.text
+
+
+def test_odd_files_are_read_or_refused_as_on_the_cpu(encoder, on_cpu):
+    files = [file for file, _ in ORDINARY.values()]
+    assert_close(encoder.encode(files), on_cpu.encode(files))
+    for file in TRUNCATED.values():
+        with pytest.raises(VisionBridgeError, match="truncated"):
+            encoder.encode(file)

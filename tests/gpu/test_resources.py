@@ -1,6 +1,7 @@
 """What an encoder holds and waits for: memory, CUDA graphs, and the GPU itself."""
 
 import gc
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -157,3 +158,21 @@ def test_equal_tiles_are_still_encoded_once(encoder, on_cpu, device, monkeypatch
     found = encoder.encode(given[kind], on_device=True)
     assert (counts, device.counts["downloads"] - before) == ([tiles], 2)
     assert_close(found, on_cpu.encode(given[kind]))
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("tensorrt", marks=pytest.mark.tensorrt), pytest.param("cuda", marks=pytest.mark.simulated)]
+)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_load_its_own(tiled, with_engine, on_cpu, backend):
+    encoder = Encoder.load(with_engine() if backend == "tensorrt" else tiled.bundle, backend, gpu_jpeg=False)
+    if not (child := os.fork()):
+        try:
+            encoder.encode(IMAGES[1])
+        except VisionBridgeError as error:
+            encoder.close()
+            os._exit("Load it in each worker" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_close(encoder.encode(IMAGES[1]), on_cpu.encode(IMAGES[1]))

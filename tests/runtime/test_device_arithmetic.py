@@ -62,7 +62,7 @@ def test_jpegs_decoded_for_the_gpu_equal_the_decoding_policy(subsampling, monkey
     images = pictures((101, 67), (1, 1), (2000, 600))
     files = [with_orientation(image, 6, subsampling=subsampling) for image in images]
     files += [files[0].replace(b"\xff\xdb", b"stray\xff\xdb", 1), with_orientation(images[2], 3, "PNG")]
-    (group,) = Decoder(0, None).groups(map(ImageSource.read, files), gpu_jpeg=False)
+    (group,) = Decoder(0, None, 2).groups(map(ImageSource.read, files), gpu_jpeg=False)
     for image, file in zip(group, files, strict=True):
         np.testing.assert_array_equal(turned(image.pixels, image.orientation), load_image(file))
         assert image.size == load_image(file).size

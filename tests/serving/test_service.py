@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 import pytest
 from safetensors.numpy import load
-from server import serving
+from server import metric, serving
 from support import encoded, pictures, wait_until, with_orientation
 
 from visionbridge import Bridge, Encoder, VisionBridgeError
@@ -19,11 +19,6 @@ from visionbridge.serving.client import Client
 
 IMAGES = pictures(*[(40 + 9 * index, 200 - 7 * index) for index in range(16)])
 FILES = [encoded(image) for image in IMAGES]
-
-
-def metric(client, name):
-    lines = client.get("/metrics").text.splitlines()
-    return next((float(line.split()[-1]) for line in lines if line.startswith(f"visionbridge_{name} ")), 0)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import msgspec
 import onnxruntime
 import pytest
 from google.protobuf import text_format
+from support import contents
 from tritonclient.grpc import model_config_pb2
 
 from visionbridge import Encoder, VisionBridgeError
@@ -61,3 +62,37 @@ def test_nothing_of_the_users_is_replaced_and_their_text_stays_out_of_the_config
         "visionbridge",
         "visionbridge_tower",
     ]
+
+
+def test_force_keeps_the_users_files_and_edits(run, tiled, exported, tmp_path):
+    command, whole, bare = (
+        ("--out", "repo", "--force"),
+        tmp_path / "repo/visionbridge",
+        tmp_path / "repo/visionbridge_tower",
+    )
+    assert run("triton", exported("idefics3").bundle, *command, "--precision", "int8", "--backend", "cpu").code == 0
+    theirs = [whole / "1/helper.py", whole / "1/bundle/notes.txt", whole / "2/model.py", bare / "1/model.onnx/labels"]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    (whole / "1/link").symlink_to("absent")
+    for path, line in (
+        (whole / "1/model.py", "import helper\n"),
+        (bare / "config.pbtxt", "instance_group { count: 2 }\n"),
+    ):
+        path.write_text(path.read_text() + line)
+    assert run("triton", tiled.bundle, *command).code == 0
+    assert {path.read_text() for path in theirs} == {"mine"} and (whole / "1/link").is_symlink()
+    assert "helper" in (whole / "1/model.py").read_text() and config_of(bare).instance_group[0].count == 2
+    assert not list(tmp_path.rglob("int8*")) and Encoder.load(whole / "1/bundle", "cpu")
+
+    before, done = contents(tmp_path), run("triton", tiled.bundle, *command, "--max-batch", 3)
+    assert (done.code, contents(tmp_path)) == (2, before) and "You have edited" in done.err
+
+
+def test_a_config_with_no_checksum_is_kept_beside_the_new_one(tiled, tmp_path):
+    whole, _ = write_repository(tiled.bundle, tmp_path / "repo")
+    mark, _, *rest = (whole / "config.pbtxt").read_text().splitlines(keepends=True)
+    (whole / "config.pbtxt").write_text(old := "".join([mark, *rest, "instance_group { count: 2 }"]))
+    write_repository(tiled.bundle, tmp_path / "repo", max_batch=3, force=True)
+    assert (config_of(whole).max_batch_size, (whole / "config.pbtxt.previous-1").read_text()) == (3, old)

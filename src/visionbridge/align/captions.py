@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from visionbridge.errors import VisionBridgeError
 
@@ -25,14 +25,15 @@ class Caption(NamedTuple):
 def read_captions(data: Path, images: Path | None, column: str | None, question: str) -> list[Caption]:
     file = _find(data)
     try:
-        text = from_bytes(file.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        # UTF-16 by its mark; else UTF-8 if it is valid; else what Windows writes.
+        text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
     except OSError as error:
         raise VisionBridgeError(f"Cannot read {file}: {error.strerror}.") from error
-    if text is None:
+    if text.unicode_markup is None or text.contains_replacement_characters:
         raise VisionBridgeError(f"Cannot read {file} as text. Save it as UTF-8.")
     read = _json_records if file.suffix.lower() in (".json", ".jsonl") else _table_records
     captions = []
-    for place, record in read(file, str(text)):
+    for place, record in read(file, text.unicode_markup):
         try:
             if (caption := _caption(record, images or file.parent, column, question)) is not None:
                 captions.append(caption)

@@ -10,6 +10,7 @@ import torch
 from numpy.lib.format import open_memmap
 
 from visionbridge.bundle.writing import replacing
+from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.assembly.encoder import VisionEncoder
 from visionbridge.export.processors import Normalization
@@ -17,7 +18,7 @@ from visionbridge.export.subject import PixelTower
 from visionbridge.progress import task
 from visionbridge.runtime.batching import in_parallel
 from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.images import load_image
+from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.tiling import make_tiles
 
 _SHARD, _BATCH = 64, 16
@@ -37,13 +38,14 @@ class Features:
             raise VisionBridgeError(f"The features need {needed / 1e9:.1f} GB, and {self._folder} has less free.")
         tower = PixelTower(encoder.module, Normalization.of(encoder.processor)).to(accelerator.device)
 
-        def tiles(path: Path) -> torch.Tensor:
-            image = load_image(path)
+        def tiles(source: ImageSource) -> torch.Tensor:
+            image = source.decode()
             return torch.from_numpy(make_tiles(image, plan_image(encoder.geometry, *image.size)))
 
         with task("Computing the encoder's features", len(missing)) as advance, torch.no_grad():
             for shard in missing:
-                pixels = torch.cat(list(in_parallel(tiles, images[shard * _SHARD : (shard + 1) * _SHARD])))
+                sources = map(ImageSource.read, images[shard * _SHARD : (shard + 1) * _SHARD])
+                pixels = torch.cat(list(in_parallel(tiles, sources, cores(), lambda one: one.header().memory)))
                 found = torch.cat(
                     [tower(part.to(accelerator.device)).bfloat16().cpu() for part in pixels.split(_BATCH)]
                 )

@@ -155,7 +155,9 @@ class TowerCheck:
                 for name, e in self.encoders.items()
             }
             inputs = transformers.BatchFeature(processor(images)).to(self._device, torch.float16)
-            theirs: dict[str, Callable[[], Any]] = {"packed PyTorch": partial(peers.finished_features, self.subject, model, inputs)}
+            theirs: dict[str, Callable[[], Any]] = {
+                "packed PyTorch": partial(peers.finished_features, self.subject, model, inputs)
+            }
             for run in (contenders := ours | theirs).values():
                 _warm(run)
             case = f"{len(images)} images of about {edge}x{edge}, in {len(batches)} sizes"

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -66,6 +66,14 @@ def remove_abandoned(folder: Path, pattern: str) -> None:
     for new in list(folder.glob(f".{pattern}.partial-*/new")):
         with suppress(OSError), FileLock(new.parent / "lock", timeout=0):
             shutil.rmtree(new.parent)
+
+
+def refuse_other_kind(path: PathLike, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    """Raise if there is a file at `path` with something in it, other than the `kind` that the caller writes."""
+    target = Path(path)
+    with naming_failure(target):
+        if target.is_file() and target.stat().st_size and not is_ours(target):
+            raise VisionBridgeError(f"{path} exists and is not {kind}, so it is not replaced. Choose another name.")
 
 
 def write_file(path: PathLike, data: bytes | memoryview) -> None:

@@ -16,6 +16,9 @@ def serve(
     no_api_key: Annotated[bool, Option("--no-api-key", help="Let other machines in with no key.")] = False,
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Requests at once; more get 429.")] = 256,
     max_body_mb: Annotated[int, Option(metavar="N", min=1, help="The largest request, in MiB.")] = 64,
+    max_memory_mb: Annotated[
+        int, Option(metavar="N", min=1, help="For all requests' bodies, pixels and embeddings, in MiB.")
+    ] = 2048,
     batch_tokens: Annotated[
         int | None, Option(metavar="N", min=1, help="Tokens in one call. Default: 2048 on a CPU, 32768 on a GPU.")
     ] = None,
@@ -39,4 +42,5 @@ def serve(
     key = (api_key or "").strip() or None
     with http.bind(host, port, no_api_key or key is not None) as listener:
         encoder = Encoder.load(bundle, backend, precision, device, cache_mb * 2**20)
-        http.serve(http.create_app(encoder, Limits(max_queue, max_body_mb * 2**20, batch_tokens), key), listener)
+        limits = Limits(max_queue, max_body_mb * 2**20, batch_tokens, max_memory_mb * 2**20)
+        http.serve(http.create_app(encoder, limits, key), listener)

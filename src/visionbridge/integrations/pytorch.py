@@ -16,6 +16,7 @@ from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Manifest, Precision, Profile, parse_precision
 from visionbridge.engines.gpu import require_gpu
 from visionbridge.engines.profiles import make_profiles
+from visionbridge.environment import choose_threads
 from visionbridge.errors import UnavailableError, VisionBridgeError, summary
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.device.backend import DeviceBackend
@@ -41,6 +42,7 @@ def compiled_encoder(
     max_batch: int = 32,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     gpu_jpeg: bool = True,
+    threads: int | None = None,
 ) -> Encoder:
     """An `Encoder` that runs a copy of `tower`, from `visionbridge.export.load_tower_module`.
 
@@ -53,7 +55,8 @@ def compiled_encoder(
     with using(gpu):
         module = in_half_precision(tower, _DTYPES[wanted]).to(torch_device())
     runner = partial(_Runner, partial(_compile(), module), opened.manifest, profiles)
-    backend = _Backend("torch", f"PyTorch {torch.__version__}", gpu, Tower(wanted, dict(enumerate(profiles)), runner))
+    compiled = Tower(wanted, dict(enumerate(profiles)), runner)
+    backend = _Backend("torch", f"PyTorch {torch.__version__}", gpu, compiled, choose_threads(threads))
     return Encoder(opened, backend.start(opened, gpu_jpeg), cache_bytes)
 
 

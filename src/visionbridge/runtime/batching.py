@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from visionbridge.environment import cores
 from visionbridge.runtime.features import Array
 
 T = TypeVar("T")
 R = TypeVar("R")
+_BYTES_IN_FLIGHT = 2**30  # about eight photos of 12 megapixels, or two of 48
 
 
 def windows(items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
@@ -40,29 +40,37 @@ def even_slices(count: int, limit: int) -> list[slice]:
 
 
 @cache
-def _workers(process: int) -> ThreadPoolExecutor:
+def _workers(process: int, threads: int) -> ThreadPoolExecutor:
     """One pool for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(cores(), "visionbridge")
+    return ThreadPoolExecutor(threads, "visionbridge")
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map` on a thread pool, only so far ahead of the reader that memory stays flat."""
+def in_parallel(
+    function: Callable[[T], R], items: Iterable[T], threads: int, memory: Callable[[T], int]
+) -> Iterator[R]:
+    """`map` on a thread pool, only so far ahead of the reader that memory stays flat, however many cores there are.
+
+    `memory` gives the bytes that an item takes while it is worked on. One that is over the limit goes alone.
+    """
     remaining = iter(items)
     first = list(islice(remaining, 2))
     if len(first) < 2:
         yield from map(function, first)
         return
-    pending: deque[Future[R]] = deque()
-    ahead = min(2 * cores(), 32)
+    pending: deque[tuple[Future[R], int]] = deque()
+    ahead, in_flight = min(2 * threads, 32), 0
     try:
         for item in chain(first, remaining):
-            pending.append(_workers(os.getpid()).submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+            needed = memory(item)
+            while pending and (len(pending) > ahead or in_flight + needed > _BYTES_IN_FLIGHT):
+                in_flight -= pending[0][1]
+                yield pending.popleft()[0].result()
+            pending.append((_workers(os.getpid(), threads).submit(function, item), needed))
+            in_flight += needed
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
     finally:
-        for future in pending:
+        for future, _ in pending:
             future.cancel()
 
 

@@ -46,7 +46,7 @@ def build_engine(
 
         try:
             with task("Running the engine's probes"):
-                start_engine(opened, engine, plan, gpu, gpu_jpeg=False).close()
+                start_engine(opened, engine, plan, gpu, gpu_jpeg=False, threads=1).close()
             engine = msgspec.structs.replace(engine, proven_on=gpu.name)
         except UnavailableError as error:
             log.warning("The engine was built, but not run. %s", error)

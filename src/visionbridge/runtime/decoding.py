@@ -1,14 +1,17 @@
 """The one decoding policy: EXIF orientation applied, 16 bits scaled to 8, transparency on white, first frame."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from visionbridge.environment import install_line, missing
 from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.runtime import jpeg, png
 from visionbridge.runtime.pixel_limit import MAX_PIXELS, allowing
 
 # Not all that Pillow knows: some of its formats start other programs.
@@ -35,9 +38,18 @@ def open_image(file: io.BytesIO) -> Image.Image:
         return bounded(HeifImageFile(file))
     try:
         with allowing(MAX_PIXELS):
-            return bounded(Image.open(file, formats=_FORMATS))
+            return bounded(_open(file))
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ValueError(f"it has far too many pixels, and the limit is {MAX_PIXELS // 10**6} megapixels") from error
+
+
+def _open(file: io.BytesIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except (ValueError, UnidentifiedImageError):
+        if not file.getvalue().startswith(png.SIGNATURE):
+            raise
+    return Image.open(io.BytesIO(png.without_extras(file.getvalue())), formats=["PNG"])
 
 
 def _is_heic(data: bytes) -> bool:
@@ -55,9 +67,18 @@ def check_size(width: int, height: int) -> None:
         raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS // 10**6} megapixels")
 
 
+def bytes_per_pixel(header: Image.Image) -> int:
+    """About the most memory that decoding takes. Transparency, 16 bits and the newer formats need more copies."""
+    is_plain = header.format in ("JPEG", "MPO", "PNG", "BMP", "GIF") and header.mode in ("RGB", "L", "P", "1")
+    return 8 if is_plain and not header.has_transparency_data else 16
+
+
 def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation, 1 to 8."""
-    value = image.getexif().get(ExifTags.Base.Orientation)
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, struct.error):  # broken EXIF, which viewers pass over too
+        return 1
     return int(value) if value in _UPRIGHT else 1
 
 
@@ -72,12 +93,48 @@ def naming(name: str) -> Iterator[None]:
         raise VisionBridgeError(f"Cannot read {name}: {getattr(error, 'strerror', None) or summary(error)}.") from error
 
 
+def decode_file(data: bytes, header: Image.Image) -> Image.Image:
+    """`header` is the file as `open_image` gives it."""
+    if header.format in ("JPEG", "MPO"):
+        return _decode_jpeg(data, header)
+    try:
+        return _decode(data, header)
+    except (ValueError, SyntaxError):
+        if header.format != "PNG":
+            raise
+    data = png.without_extras(data)  # some follow the pixels, and so were not seen as it was opened
+    return _decode(data, open_image(io.BytesIO(data)))
+
+
+def _decode_jpeg(data: bytes, header: Image.Image) -> Image.Image:
+    is_cmyk = header.mode == "CMYK"  # of which Pillow has its own conversion, so it is only checked here
+    if (pixels := jpeg.decode_jpeg(data, "CMYK" if is_cmyk else "RGB")) is not None and not is_cmyk:
+        return _in_rgb(Image.fromarray(pixels), orientation_of(header))
+    if pixels is not None:
+        data += jpeg.END_MARKER
+    elif not header.info.get("progressive"):
+        data = jpeg.unended(data)
+    return apply_policy(open_image(io.BytesIO(data)))
+
+
+def _decode(data: bytes, image: Image.Image) -> Image.Image:
+    if not png.has_deep_colour_key(data, image):
+        return apply_policy(image)
+    again: Any = open_image(io.BytesIO(data))
+    return _in_rgb(png.with_deep_colour_key(image, again), orientation_of(image))
+
+
 def apply_policy(image: Image.Image) -> Image.Image:
+    """It may return the same image."""
     with allowing(image.width * image.height):
         image.load()  # before the orientation is read, since Pillow turns a TIFF upright as it loads it
     if not image.width or not image.height:
         raise ValueError("it has no pixels")
-    turn = _UPRIGHT.get(orientation_of(image))
+    return _in_rgb(image, orientation_of(image))
+
+
+def _in_rgb(image: Image.Image, orientation: int) -> Image.Image:
+    turn = _UPRIGHT.get(orientation)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
@@ -96,7 +153,9 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     levels = np.asarray(image)
     if image.mode == "F" or levels.min() < 0 or levels.max() > 0xFFFF:
         raise ValueError("its 32-bit or floating-point pixels have no known range; save it with 8 or 16 bits")
-    grey = np.rint(levels / np.float32(257)).astype(np.uint8)
+    # Mode I says nothing of its range, unless it is a 16-bit PGM's. Values that fit 8 bits are taken as they are.
+    is_8_bits = image.mode == "I" and image.format != "PPM" and levels.max() <= 0xFF
+    grey = (levels if is_8_bits else np.rint(levels / np.float32(257))).astype(np.uint8)
     if "transparency" in image.info:
         grey[levels == image.info["transparency"]] = 255
     return Image.fromarray(grey)

@@ -1,6 +1,6 @@
 """`Encoder`: images in, rows out."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from itertools import count, islice
 from typing import Any, Self
@@ -9,6 +9,7 @@ import numpy as np
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.identity import tower_id
 from visionbridge.bundle.manifest import Precision
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.backends import Backend, open_backend
@@ -31,6 +32,7 @@ class Encoder(Bridge):
         super().__init__(bundle)
         self.tower, self.gpu = backend, backend.gpu
         self._cache = FeatureCache(cache_bytes)
+        self._settings: tuple[Any, ...] | None = None
 
     @classmethod
     def load(
@@ -41,14 +43,27 @@ class Encoder(Bridge):
         device: int = 0,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         gpu_jpeg: bool = True,
+        threads: int | None = None,
     ) -> "Encoder":
         """Open a bundle on `cpu`, `cuda` or `tensorrt`; `auto` takes the fastest that works.
 
         A backend or precision that is named runs, or this raises. `device` is the GPU's index, and `cache_bytes=0`
         turns the cache off. `gpu_jpeg=False` keeps JPEG decoding on the CPU even where nvImageCodec passes its check.
+        `threads` is for the tower on a CPU, and for decoding; by default it is the cores that the process may use.
+        Once this returns, the folder is not read again.
         """
         opened = Bundle.open(bundle)
-        return cls(opened, open_backend(opened, backend, precision, device, gpu_jpeg), cache_bytes)
+        encoder = cls(opened, open_backend(opened, backend, precision, device, gpu_jpeg, threads), cache_bytes)
+        encoder._settings = opened.folder, backend, precision, device, cache_bytes, gpu_jpeg, threads
+        return encoder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles as the arguments of `load`."""
+        if self._settings is None:
+            raise VisionBridgeError(
+                "Only an encoder from `Encoder.load` can be pickled. Make this one in each process."
+            )
+        return _load_again, (type(self), self._settings, tower_id(self.manifest))
 
     def close(self) -> None:
         """Free the tower and the cache, once the calls that are running have ended. It may be called again.
@@ -92,8 +107,8 @@ class Encoder(Bridge):
         """
         entries: Any = listed(images)  # type: ignore[arg-type]
         sizes: list[int | None] = []
-        if prompt is not None and not isinstance(prompt, str) and len(entries := list(entries)) != len(prompt):
-            raise VisionBridgeError(f"There are {len(prompt)} prompts for {len(entries)} images or lists of images.")
+        if prompt is not None and not isinstance(prompt, str):
+            entries = _one_for_each(entries, len(prompt))
         self.options(max_tokens, reduction, "")
         numbers = count()
 
@@ -154,3 +169,20 @@ class Encoder(Bridge):
                 f"{list(features.shape)}."
             )
         return self.tower.run(Batch(np.ascontiguousarray(features, np.float32)), on_device)
+
+
+def _one_for_each(entries: Iterable[Any], prompts: int) -> Iterator[Any]:
+    """Without gathering them first, since an iterator may give the same image again with other pixels."""
+    found = len(entries) if isinstance(entries, Sized) else 0
+    if not found or found == prompts:
+        for found, entry in enumerate(entries, 1):
+            if found <= prompts:
+                yield entry
+    if found != prompts:
+        raise VisionBridgeError(f"There are {prompts} prompts for {found} images or lists of images.")
+
+
+def _load_again(kind: type[Encoder], settings: tuple[Any, ...], tower: str | None) -> Encoder:
+    if tower_id((encoder := kind.load(*settings)).manifest) != tower:
+        raise VisionBridgeError(f"The bundle {settings[0]} holds another tower than when this encoder was pickled.")
+    return encoder

@@ -25,6 +25,8 @@ class ImageFeatures:
     """If tokens were selected from a grid of them, the index that each had."""
     prompt: str | None = None
     """The text that the rows were made for, by a tower that reads it."""
+    tower: str | None = None
+    """Identifies the weights that made it, in any precision. None if that is not known, and then it is not checked."""
 
     @property
     def nbytes(self) -> int:

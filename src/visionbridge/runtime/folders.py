@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import VisionBridgeError, shortened
 
+_LONGEST_NAME = 256
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm"),
     *(".webp", ".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif", ".hif"),
@@ -17,6 +18,9 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Files as they are named, and the images under folders, in order. Hidden files and folders are passed over."""
     found: list[Path] = []
     for path in map(Path, paths):
+        if not os.path.lexists(path):  # a slip of the hand, which must not be skipped as a bad file
+            name = path if len(str(path)) < _LONGEST_NAME else shortened(str(path))
+            raise VisionBridgeError(f"Cannot read {name}: No such file or directory.")
         if not path.is_dir():
             found.append(path)
             continue

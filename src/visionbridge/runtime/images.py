@@ -6,29 +6,53 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.decoding import apply_policy, bounded, check_size, naming, open_image, orientation_of
+from visionbridge.runtime.decoding import (
+    apply_policy,
+    bounded,
+    bytes_per_pixel,
+    check_size,
+    decode_file,
+    naming,
+    open_image,
+    orientation_of,
+)
 
 ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 
+_LONGEST_NAME = 256
+
+
+class Header(NamedTuple):
+    size: tuple[int, int]
+    """Width and height, before any turning."""
+    memory: int
+    """About the most bytes that decoding the image takes."""
+
+
 @dataclass(frozen=True, eq=False)
 class ImageSource:
-    """An input that has been read but, if it is a file, not yet decoded."""
+    """An input that has been read but, if it is a file, not yet decoded. Nothing that the caller does can change it."""
 
     name: str
     content: bytes | Image.Image | np.ndarray
     """A file's bytes, an RGB image that the policy has been applied to, or `[height, width, 3]` uint8."""
     _opened: list[Image.Image] = field(default_factory=list, repr=False)
+    _headers: list[Header] = field(default_factory=list, repr=False)
 
     @classmethod
     def read(cls, image: ImageInput, name: str = "the image") -> "ImageSource":
         if isinstance(image, str | os.PathLike):
-            name = os.fspath(image)
+            if str(image)[:5].lower() == "data:":
+                raise VisionBridgeError(f"Cannot read {name}: it is a data: URL. Pass the bytes that it encodes.")
+            # What is too long for a path may be an image in base64, which no message should repeat.
+            name = os.fspath(image) if len(str(image)) <= _LONGEST_NAME or os.path.isfile(image) else name  # noqa: PTH113
             with naming(name):
                 return cls(name, Path(image).read_bytes())
         if isinstance(image, bytes | bytearray | memoryview):
@@ -36,7 +60,8 @@ class ImageSource:
         if isinstance(image, Image.Image):
             name = str(getattr(image, "filename", "") or name)
             with naming(name):
-                return cls(name, apply_policy(bounded(image)))
+                rgb = apply_policy(bounded(image))
+                return cls(name, rgb.copy() if rgb is image else rgb)
         if not isinstance(image, np.ndarray):
             raise VisionBridgeError(
                 f"Cannot read {name}: it is a {type(image).__name__}, not a path, bytes, a PIL image or a numpy array."
@@ -48,17 +73,23 @@ class ImageSource:
             )
         with naming(name):
             check_size(image.shape[1], image.shape[0])
-        return cls(name, np.ascontiguousarray(image))
+        return cls(name, np.array(image, order="C"))
 
-    def stored_size(self) -> tuple[int, int]:
-        """Width and height before any turning, from the header alone."""
-        if isinstance(self.content, np.ndarray):
-            return self.content.shape[1], self.content.shape[0]
-        if isinstance(self.content, Image.Image):
-            return self.content.size
+    def header(self) -> Header:
+        """Nothing is decoded for it."""
+        if not self._headers:
+            self._headers.append(self._read_header())
+        return self._headers[0]
+
+    def _read_header(self) -> Header:
+        if not isinstance(self.content, bytes):
+            height, width = self.content.shape[:2] if isinstance(self.content, np.ndarray) else self.content.size[::-1]
+            return Header((width, height), 4 * width * height)
         with naming(self.name):
-            self._opened[:] = [open_image(io.BytesIO(self.content))]
-        return self._opened[0].size
+            image = open_image(io.BytesIO(self.content))
+        if image.format == "JPEG":  # the others' headers may hold far more memory than their files
+            self._opened[:] = [image]
+        return Header(image.size, image.width * image.height * bytes_per_pixel(image))
 
     def key(self) -> bytes:
         """A digest of the content, strong enough that nobody can craft an image that gets another's cached rows."""
@@ -77,7 +108,9 @@ class ImageSource:
         if isinstance(self.content, np.ndarray):
             return Image.fromarray(self.content)
         with naming(self.name):
-            return apply_policy(self._opened.pop() if self._opened else open_image(io.BytesIO(self.content)))
+            return decode_file(
+                self.content, self._opened.pop() if self._opened else open_image(io.BytesIO(self.content))
+            )
 
 
 def load_image(image: ImageInput) -> Image.Image:

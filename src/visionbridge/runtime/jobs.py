@@ -1,20 +1,23 @@
 """One image with what was asked of it, and the plan that follows from both."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.bundle.rules import BestFit, Geometry
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import BudgetError, VisionBridgeError, shortened
 from visionbridge.runtime.arranging import count_rows
 from visionbridge.runtime.geometry import plan_image
+from visionbridge.runtime.geometry.bounds import pixels_made
 from visionbridge.runtime.geometry.plans import Plan
 from visionbridge.runtime.geometry.smaller import smaller_rules
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.reducing import Reduction, plan_reduction, unsound
 
 Method = Literal["resize", "average", "max", "select"]
+_HOST_PIXEL_BYTES = 4  # as Pillow stores RGB
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Options:
     def checked(self, manifest: Manifest) -> "Options":
         if self.reduction not in get_args(Method):
             raise VisionBridgeError(
-                f"Unknown reduction {self.reduction!r}. Choose from: {', '.join(get_args(Method))}."
+                f"Unknown reduction {shortened(self.reduction)}. Choose from: {', '.join(get_args(Method))}."
             )
         if self.max_tokens is not None and (not hasattr(self.max_tokens, "__index__") or self.max_tokens < 1):
             raise VisionBridgeError(f"max_tokens must be a whole number of at least 1, not {self.max_tokens!r}.")
@@ -54,7 +57,7 @@ class Options:
         while (count := count_rows(manifest, plan)) > self.max_tokens:
             if (next_rule := next(smaller, None)) is None:
                 others = [name for name in get_args(Method)[1:] if not unsound(manifest, name)]
-                raise VisionBridgeError(
+                raise BudgetError(
                     f"At its smallest, a {width} x {height} image has {count} tokens in this model, and max_tokens is "
                     f"{self.max_tokens}. Raise it{' or choose a reduction: ' * bool(others)}{', '.join(others)}."
                 )
@@ -95,8 +98,17 @@ class Job:
                 self._plans[width, height] = self.options.plan(self.manifest, width, height)
             return self._plans[width, height]
         except VisionBridgeError as error:
-            raise VisionBridgeError(f"Cannot encode {self.source.name}. {error}") from error
+            raise type(error)(f"Cannot encode {self.source.name}. {error}") from error
 
     def tokens(self) -> int:
-        """The tower's rows, from the image's header. A turned image may have a few more or fewer."""
-        return count_rows(self.manifest, self.plan(*self.source.stored_size()))
+        """The tower's embeddings, from the image's header. A turned image may have a few more or fewer."""
+        return count_rows(self.manifest, self.plan(*self.source.header().size))
+
+    def preparing_bytes(self) -> int:
+        """About the most memory that decoding, resizing and tiling take, from the image's header."""
+        header = self.source.header()
+        try:
+            plan = self.plan(*header.size)
+        except VisionBridgeError:  # only the upright image's plan decides that
+            return header.memory
+        return header.memory + _HOST_PIXEL_BYTES * pixels_made(plan, *header.size) + 2 * math.prod(plan.shape)

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.identity import tower_id
+from visionbridge.bundle.manifest import Manifest
 from visionbridge.bundle.rules import Geometry
 from visionbridge.runtime.arranging import arrange
 from visionbridge.runtime.backends.base import Lane
 from visionbridge.runtime.features import Array, ImageFeatures
 from visionbridge.runtime.geometry.plans import Plan
 from visionbridge.runtime.geometry.tables import grid_tables
-from visionbridge.runtime.jobs import Job, geometry_of
+from visionbridge.runtime.jobs import Job, Options, geometry_of
 from visionbridge.runtime.reducing import reduce
 
 
@@ -43,7 +45,8 @@ def split_items(plan: Plan, tiles: Array, instruction: tuple[int, ...] | None) -
 
 def run_jobs(lane: Lane, jobs: Iterable[Job]) -> list[ImageFeatures]:
     """Finished rows, where the lane made them. Those of several images may be views of one array."""
-    images: list[tuple[Job, Plan, list[Array]]] = []
+    # Not the jobs, whose images would be held until the last had been encoded.
+    images: list[tuple[Manifest, Options, Plan, list[Array]]] = []
     for planned, tiles in lane.tiles(jobs):
         groups: dict[Kind, list[tuple[Array, list[Array], int]]] = {}
         start = 0
@@ -52,7 +55,7 @@ def run_jobs(lane: Lane, jobs: Iterable[Job]) -> list[ImageFeatures]:
             for kind, items in split_items(plan, tiles[start : start + plan.tiles], job.options.instruction):
                 groups.setdefault(kind, []).append((items, parts, len(parts)))
                 parts.append(None)
-            images.append((job, plan, parts))
+            images.append((job.manifest, job.options, plan, parts))
             start += plan.tiles
         for kind, group in groups.items():
             items = [member[0] for member in group]
@@ -66,11 +69,11 @@ def run_jobs(lane: Lane, jobs: Iterable[Job]) -> list[ImageFeatures]:
     return [_finished(lane, *images.pop()) for _ in range(len(images))]
 
 
-def _finished(lane: Lane, job: Job, plan: Plan, parts: list[Array]) -> ImageFeatures:
+def _finished(lane: Lane, manifest: Manifest, options: Options, plan: Plan, parts: list[Array]) -> ImageFeatures:
     rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    reduction = job.options.reduced(job.manifest, plan)
-    features = reduce(job.manifest, plan, rows, reduction) if reduction else arrange(job.manifest, plan, rows)
+    reduction = options.reduced(manifest, plan)
+    features = reduce(manifest, plan, rows, reduction) if reduction else arrange(manifest, plan, rows)
     if reduction or plan.unpadding or len(parts) > 1:
         # What was computed here is not in the memory that a backend keeps for its callers.
         features = features.copied(lambda rows: lane.copy(rows, True))
-    return features if job.options.prompt is None else replace(features, prompt=job.options.prompt)
+    return replace(features, prompt=options.prompt, tower=tower_id(manifest))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from visionbridge.bundle.manifest import Manifest
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import BudgetError
 from visionbridge.runtime.arranging import arrange, count_rows, newline_rows
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Array, ImageFeatures
@@ -52,7 +52,7 @@ def plan_reduction(manifest: Manifest, plan: Plan, method: str, max_tokens: int)
     for shape in shapes:
         if (count := count_rows(manifest, plan, shape)) <= max_tokens:
             return Reduction(method, shape)
-    raise VisionBridgeError(
+    raise BudgetError(
         f"Its {plan.tiles} tiles need at least {count} tokens, and max_tokens is {max_tokens}. "
         "Raise it, or choose the reduction 'resize'."
     )

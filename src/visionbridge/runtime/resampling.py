@@ -13,7 +13,6 @@ import numpy as np
 from PIL import Image
 
 from visionbridge.bundle.rules import Filter
-from visionbridge.environment import cores
 from visionbridge.runtime.geometry.filters import make_taps
 from visionbridge.runtime.geometry.plans import Span
 
@@ -23,12 +22,12 @@ _BLOCK, _BLOCK_VALUES = 32, 2**16
 
 
 @cache
-def _threads(process: int) -> Any:
+def _pool(process: int, threads: int) -> Any:
     """One pool for each process, since threads do not survive a fork."""
-    return resizer.ResizerThreadPool(min(cores(), 8))
+    return resizer.ResizerThreadPool(min(threads, 8))
 
 
-def with_resizer(image: Image.Image, span: Span, axis: int, filter: Filter) -> Image.Image:
+def with_resizer(image: Image.Image, span: Span, axis: int, filter: Filter, threads: int) -> Image.Image:
     """Along the width if `axis` is 0, and the height if it is 1."""
     # One axis a call: given both, the resizer goes vertically first, which moves pixels by up to 51 levels.
     length = image.size[axis]
@@ -41,12 +40,12 @@ def with_resizer(image: Image.Image, span: Span, axis: int, filter: Filter) -> I
         size, box = (image.width, span.kept), resizer.CropBox(0, start, image.width, extent)
     resized = Image.new("RGB", size, None)
     algorithm = resizer.ResizeAlg.convolution(getattr(resizer.FilterType, _FILTERS[filter]))
-    threads = _threads(os.getpid()) if max(math.prod(image.size), math.prod(size)) >= _WORTH_THREADS else None
-    resizer.Resizer().resize_pil(image, resized, resizer.ResizeOptions(algorithm, crop_box=box, thread_pool=threads))
+    pool = _pool(os.getpid(), threads) if max(math.prod(image.size), math.prod(size)) >= _WORTH_THREADS else None
+    resizer.Resizer().resize_pil(image, resized, resizer.ResizeOptions(algorithm, crop_box=box, thread_pool=pool))
     return resized
 
 
-def with_numpy(image: Image.Image, span: Span, axis: int, filter: Filter) -> Image.Image:
+def with_numpy(image: Image.Image, span: Span, axis: int, filter: Filter, threads: int) -> Image.Image:
     """The same, as a matrix product for each block of outputs. In float64, the fixed-point sums are exact."""
     table, bits = make_taps(image.size[axis], span, filter)
     firsts, weights = table[0], table[1:].T / 2**bits

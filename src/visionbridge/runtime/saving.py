@@ -4,18 +4,25 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from visionbridge.bundle.writing import replacing
-from visionbridge.errors import BackendError, VisionBridgeError
+from visionbridge.bundle.identity import tower_id
+from visionbridge.bundle.writing import refuse_other_kind, replacing
+from visionbridge.errors import BackendError, BudgetError, VisionBridgeError
 from visionbridge.progress import task
 from visionbridge.runtime.batching import windows
 from visionbridge.runtime.encoder import Encoder
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.jobs import Job, Options
-from visionbridge.runtime.storage import FeatureWriter
+from visionbridge.runtime.storage import FeatureWriter, holds_features
 
 # In one call: enough to fill a backend, and on a CPU few enough that progress shows.
 _CPU_TOKENS, _GPU_TOKENS, _MOST_IMAGES, _MOST_BYTES = 2048, 32768, 64, 256 * 2**20
+
+
+class NothingReadError(VisionBridgeError):
+    def __init__(self, out: Path, skipped: dict[str, str]) -> None:
+        super().__init__(f"No image could be read, so {out} was not written. {next(iter(skipped.values()), '')}")
+        self.skipped = skipped
 
 
 def name_of(path: Path) -> str:
@@ -23,7 +30,10 @@ def name_of(path: Path) -> str:
 
 
 def describe_rows(encoder: Encoder) -> dict[str, str]:
-    return {"source": encoder.manifest.source.name, "precision": encoder.precision}
+    tower = tower_id(encoder.manifest)
+    return {"source": encoder.manifest.source.name, "precision": encoder.precision} | (
+        {"tower": tower} if tower else {}
+    )
 
 
 def usual_tokens(encoder: Encoder) -> int:
@@ -40,9 +50,7 @@ def encode_to_file(
     notes: Mapping[str, str] | None = None,
 ) -> tuple[int, dict[str, str]]:
     """Each path's rows under its name. Returns the number of rows, and why each skipped name was skipped."""
-    # `--out *.jpg` is an easy slip, and a bundle's probes are safetensors too.
-    if out.exists() and (out.suffix != ".safetensors" or out.resolve().parent == encoder.bundle.folder.resolve()):
-        raise VisionBridgeError(f"{out} exists and is not a file of rows, so it is not replaced. Choose another --out.")
+    refuse_other_kind(out, "a file of embeddings", holds_features)
     metadata = (
         describe_rows(encoder) | dict(notes or {}) | ({} if options.prompt is None else {"prompt": options.prompt})
     )
@@ -54,11 +62,13 @@ def encode_to_file(
             if isinstance(result, ImageFeatures):
                 writer.add(name, result)
                 rows += len(result.embeddings)
-            elif skip_unreadable and not isinstance(result, BackendError):
+            elif skip_unreadable and not isinstance(result, BackendError | BudgetError):
                 skipped[name] = str(result)
             else:
                 raise result
             advance(1)
+        if not rows:
+            raise NothingReadError(out, skipped)
         writer.finish()
     return rows, skipped
 

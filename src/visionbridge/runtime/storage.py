@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load
 
 from visionbridge.bundle.folder import PathLike
@@ -52,10 +52,20 @@ class _Header:
         return len(text).to_bytes(8, "little") + text
 
 
-def dump_features(images: Mapping[str, ImageFeatures], metadata: Mapping[str, str]) -> bytes:
+def file_parts(images: Mapping[str, ImageFeatures], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
+    """A whole file, as its header and views of the images' own memory."""
     header = _Header(metadata)
     data = [part for name, image in images.items() for part in header.add(name, image)]
-    return b"".join([header.to_bytes(), *data])
+    return [header.to_bytes(), *data]
+
+
+def holds_features(path: Path) -> bool:
+    """Whether `encode` or the service wrote this file. A model's weights are safetensors too."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return "grids" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
 
 
 class FeatureWriter:
@@ -90,6 +100,7 @@ def load_features(source: PathLike | bytes) -> dict[str, ImageFeatures]:
                 tensors.get(f"{name}/deepstack"),
                 tensors.get(f"{name}/kept"),
                 metadata.get("prompt"),
+                metadata.get("tower"),
             )
             for name, (down, across) in json.loads(metadata["grids"]).items()
         }

@@ -1,11 +1,13 @@
 """Follows a plan: on the CPU, or wherever a set of `Tools` works."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
 from visionbridge.bundle.rules import Filter
+from visionbridge.environment import choose_threads
 from visionbridge.runtime import resampling
 from visionbridge.runtime.features import Array
 from visionbridge.runtime.geometry.plans import Pad, Plan, Resize, Restart, Span
@@ -42,14 +44,17 @@ def follow(plan: Plan, image: Any, tools: Tools, tiles: Array) -> None:
             done += step.rows * step.columns
 
 
-def make_tiles(image: Image.Image, plan: Plan) -> np.ndarray:
+def make_tiles(image: Image.Image, plan: Plan, threads: int | None = None) -> np.ndarray:
     """On the CPU: an RGB image in, `[tiles, height, width, 3]` uint8 out."""
     tiles = np.empty(plan.shape, np.uint8)
-    follow(plan, image, _HostTools(), tiles)
+    follow(plan, image, _HostTools(choose_threads(threads)), tiles)
     return tiles
 
 
+@dataclass(frozen=True)
 class _HostTools:
+    threads: int
+
     def resample(self, image: Image.Image, span: Span, axis: int, filter: Filter) -> Image.Image:
         if (whole := span.computed) != span:
             image, end = self.resample(image, whole, axis, filter), span.start + span.kept
@@ -57,7 +62,7 @@ class _HostTools:
             return self.crop(image, box)
         if image.size[axis] == span.length == span.kept:
             return image
-        return resampling.resample(image, span, axis, filter)
+        return resampling.resample(image, span, axis, filter, self.threads)
 
     def pad(self, image: Image.Image, step: Pad) -> Image.Image:
         padded = Image.new("RGB", step.size, step.fill)

@@ -1,25 +1,30 @@
 """`visionbridge serve`: the service's routes, and its socket."""
 
+import asyncio
 import ipaddress
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from visionbridge import __version__
 from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime import Encoder
+from visionbridge.serving.replies import MEDIA_TYPE, SEND_SECONDS, Deferred, refusal
 from visionbridge.serving.requests import SETTINGS, Refusal
-from visionbridge.serving.service import MEDIA_TYPE, Limits, Service, refusal
+from visionbridge.serving.service import Limits, Service
 
 _ROUTE = "/v1/encode"
+_GRACE_SECONDS, _LAST_CALL_SECONDS = 20, 3  # within the 30 that orchestrators allow after SIGTERM
 _BINARY = {"type": "string", "format": "binary"}
 _FILES = {"type": "object", "properties": {"images": {"type": "array", "items": _BINARY}}}
 _ENCODE = {
@@ -37,25 +42,41 @@ _REPLIES: dict[int | str, dict[str, Any]] = {
     400: {"description": "An image or a setting is bad"},
     401: {"description": "The API key is missing or wrong"},
     408: {"description": "The body came too slowly"},
-    413: {"description": "The body is too large, or has too many images"},
-    429: {"description": "The queue is full"},
+    413: {"description": "The request has too many images, or needs too much memory"},
+    429: {"description": "The service is full"},
 }
 
 
-def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | None = None) -> ASGIApp:
-    service = Service(encoder, limits or Limits(), api_key)
+class App:
+    """An ASGI application. Requests to encode go past FastAPI, whose layers cost a quarter of what the server adds."""
+
+    def __init__(self, service: Service) -> None:
+        self.service, self._others = service, _other_routes(service)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_encoding = scope["type"] == "http" and (scope["method"], scope["path"]) == ("POST", _ROUTE)
+        await (self.service if is_encoding else self._others)(scope, receive, send)
+
+
+def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | None = None) -> App:
+    return App(Service(encoder, limits or Limits(), api_key))
+
+
+def _other_routes(service: Service) -> FastAPI:
+    encoder = service.encoder
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        service.batcher.close()
+        service.batcher.close(_LAST_CALL_SECONDS)
 
     # The pages that FastAPI would add load their scripts from another site.
     app = FastAPI(title="visionbridge", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.add_exception_handler(Refusal, lambda _, error: refusal(error))
-    app.post(_ROUTE, summary="Encode images", response_class=Response, responses=_REPLIES, openapi_extra=_ENCODE)(
-        service.encode
-    )
+    app.add_exception_handler(Refusal, lambda _, error: refusal(error, encoder.bundle.folder))
+
+    @app.post(_ROUTE, summary="Encode images", response_class=Response, responses=_REPLIES, openapi_extra=_ENCODE)
+    async def encode() -> Response:  # for the schema, and for a host that mounts the application under a prefix
+        return Deferred(service)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -63,16 +84,9 @@ def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | No
 
     @app.get("/metrics", response_class=Response, dependencies=[Depends(service.authorize)])
     async def metrics(_: Request) -> Response:
-        return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def shortcut(scope: Scope, receive: Receive, send: Send) -> None:
-        """Past FastAPI's layers, which cost a quarter of what the server adds to a request."""
-        if scope["type"] == "http" and (scope["method"], scope["path"]) == ("POST", _ROUTE):
-            await (await service.encode(Request(scope, receive)))(scope, receive, send)
-        else:
-            await app(scope, receive, send)
-
-    return shortcut
+    return app
 
 
 def bind(host: str, port: int, open_to_all: bool) -> socket.socket:
@@ -86,18 +100,38 @@ def bind(host: str, port: int, open_to_all: bool) -> socket.socket:
             )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Closing a connection waits for what is unsent, so only the kernel can drop a client that never reads it.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SEND_SECONDS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise VisionBridgeError(f"Cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}.") from error
     return listener
 
 
-def serve(app: ASGIApp, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM, after which the requests that were admitted are answered."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False))
+def serve(app: App, listener: socket.socket) -> None:
+    """Until SIGINT or SIGTERM, after which the requests that were admitted have a while to be answered."""
+    settings: dict[str, Any] = {"log_level": "warning", "access_log": False, "proxy_headers": False}
+    server = uvicorn.Server(
+        uvicorn.Config(
+            partial(_until_stopped, app), interface="asgi3", timeout_graceful_shutdown=_GRACE_SECONDS, **settings
+        )
+    )
     for number in signal.SIGINT, signal.SIGTERM:  # uvicorn raises them again once it has stopped
         signal.signal(number, server.handle_exit)
     listener.listen(server.config.backlog)
     host, port = listener.getsockname()[:2]
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
+    if not app.service.batcher.close(0):
+        os._exit(0)  # the tower cannot be interrupted, and would crash if Python were taken apart around it
+
+
+async def _until_stopped(app: App, scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        await app(scope, receive, send)
+    except asyncio.CancelledError:  # uvicorn's way to end the requests that are left
+        with suppress(RuntimeError):  # its reply has begun
+            await refusal(Refusal(503, "The service is stopping."), app.service.encoder.bundle.folder)(
+                scope, receive, send
+            )

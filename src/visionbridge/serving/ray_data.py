@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 
@@ -15,7 +16,7 @@ from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, Encoder
 from visionbridge.runtime.folders import find_images
 from visionbridge.runtime.jobs import Options
-from visionbridge.runtime.saving import encode_to_file, name_of
+from visionbridge.runtime.saving import NothingReadError, encode_to_file, name_of
 
 UNREADABLE = "unreadable.json"
 
@@ -30,16 +31,17 @@ class Summary:
 
 
 class _Worker:
-    def __init__(self, load: tuple[Any, ...], options: Options, out: Path, job: str) -> None:
-        self._encoder, self._options, self._out, self._job = Encoder.load(*load), options, out, job
+    def __init__(self, load: Callable[[], Encoder], options: Options, out: Path, job: str) -> None:
+        self._encoder, self._options, self._out, self._job = load(), options, out, job
 
     def __call__(self, row: dict[str, str]) -> dict[str, str]:
         paths = {name: Path(path) for name, path in json.loads(row["paths"]).items()}
         notes = {"job": self._job, "stamps": json.dumps({name: _stamp(path) for name, path in paths.items()})}
         shard = self._out / f"shard-{hashlib.sha256(json.dumps(list(paths)).encode()).hexdigest()[:20]}.safetensors"
-        rows, skipped = encode_to_file(self._encoder, paths, shard, self._options, True, notes)
-        if not rows:
-            shard.unlink(missing_ok=True)
+        try:
+            _, skipped = encode_to_file(self._encoder, paths, shard, self._options, True, notes)
+        except NothingReadError as error:
+            skipped = error.skipped
         return {"skipped": json.dumps(skipped)}
 
 
@@ -57,6 +59,7 @@ def encode_folder(
     max_tokens: int | None = None,
     reduction: str = "resize",
     prompt: str | None = None,
+    threads: int | None = None,
 ) -> Summary:
     """Rows are named by each image's path within `folder`. Every node must see all three paths."""
     require("Ray Data", "ray")
@@ -76,7 +79,12 @@ def encode_folder(
     if shards:
         results = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
             _Worker,
-            fn_constructor_args=((bridge.bundle.folder, backend, precision), options, out, job),
+            fn_constructor_args=(
+                partial(Encoder.load, bridge.bundle.folder, backend, precision, threads=threads),
+                options,
+                out,
+                job,
+            ),
             compute=ray.data.ActorPoolStrategy(size=workers),
             num_cpus=cpus,
             num_gpus=gpus,

@@ -1,6 +1,8 @@
 """The service as a Ray Serve deployment, with replicas."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,17 @@ from starlette.requests import Request  # noqa: E402
 from starlette.responses import JSONResponse, Response  # noqa: E402
 
 from visionbridge.runtime import Encoder, ImageFeatures  # noqa: E402
+from visionbridge.serving.replies import Deferred  # noqa: E402
 from visionbridge.serving.service import Limits, Service  # noqa: E402
 
 
 class Replica:
-    def __init__(self, bundle: str, backend: str, precision: str, limits: Limits, api_key: str | None) -> None:
-        self._service = Service(Encoder.load(bundle, backend, precision), limits, api_key)
+    def __init__(self, load: Callable[[], Encoder], limits: Limits, api_key: str | None, loopback_only: bool) -> None:
+        self._service = Service(load(), limits, api_key, loopback_only)
 
     async def __call__(self, request: Request) -> Response:
         if request.method == "POST" and request.url.path.endswith("/v1/encode"):
-            return await self._service.encode(request)
+            return Deferred(self._service)
         return JSONResponse({"detail": "POST images to /v1/encode."}, 404)
 
     async def encode(self, images: Any, **options: Any) -> list[ImageFeatures]:
@@ -41,9 +44,15 @@ def deployment(
     gpus: float = 0,
     limits: Limits | None = None,
     api_key: str | None = None,
+    no_api_key: bool = False,
+    threads: int | None = None,
 ) -> Any:
-    """An application for `serve.run`. Every node must see `bundle` at that path. `replicas` may be `auto`."""
-    limits = limits or Limits()
+    """An application for `serve.run`. Every node must see `bundle` at that path. `replicas` may be `auto`.
+
+    Ray chooses the address. So with no `api_key`, only requests from loopback are answered, unless `no_api_key` is set.
+    """
+    limits, key = limits or Limits(), (api_key or "").strip() or None
+    load = partial(Encoder.load, str(Path(bundle).absolute()), backend, precision, threads=threads)
     configured = serve.deployment(
         name="visionbridge",
         num_replicas=replicas,
@@ -51,4 +60,4 @@ def deployment(
         max_queued_requests=limits.max_queue,
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
     )
-    return configured(Replica).bind(str(Path(bundle).absolute()), backend, precision, limits, api_key)
+    return configured(Replica).bind(load, limits, key, key is None and not no_api_key)

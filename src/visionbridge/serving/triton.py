@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from visionbridge.bundle.folder import Bundle, PathLike
@@ -11,9 +11,8 @@ from visionbridge.bundle.writing import naming_failure, swap, workplace
 from visionbridge.engines.loading import build_command
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.backends.choice import check_backend
+from visionbridge.serving.triton_edits import MODEL, config_text, is_ours, keep_users_files
 
-_MARK = "# Written by `visionbridge triton`.\n"
-_MODEL = "from visionbridge.serving.triton_model import TritonPythonModel  # noqa: F401\n"
 _TYPES = {"uint8": "UINT8", "int32": "INT32", "float32": "FP32"}
 
 
@@ -44,8 +43,7 @@ def write_repository(
 
     with naming_failure(repository):
         for target in (repository / model for model in models if (repository / model).exists()):
-            config = target / "config.pbtxt"
-            if not (config.is_file() and config.read_bytes().startswith(_MARK.encode())):
+            if not is_ours(target):
                 raise VisionBridgeError(f"{target} was not written by this command, so it is never replaced.")
             if not force:
                 raise VisionBridgeError(f"{target} exists. Pass --force to replace it.")
@@ -54,28 +52,16 @@ def write_repository(
                 for relative, content in files.items():
                     (path := Path(work, model, relative)).parent.mkdir(parents=True, exist_ok=True)
                     _ = path.write_text(content) if isinstance(content, str) else shutil.copyfile(content, path)
+                if (repository / model).exists():
+                    keep_users_files(repository / model, work / model)
             for model in models:
-                _put_in_place(Path(work, model), repository / model)
+                (swap if (repository / model).exists() else Path.rename)(work / model, repository / model)
     return [repository / model for model in models]
-
-
-def _put_in_place(new: Path, target: Path) -> None:
-    if not target.exists():
-        new.rename(target)
-        return
-    for other in target.iterdir():  # other versions, and the user's own files
-        if not (new / other.name).exists():
-            (shutil.copytree if other.is_dir() else shutil.copy2)(other, new / other.name)
-    swap(new, target)
 
 
 def _port(side: str, name: str, kind: str, dims: Iterable[int | str], extra: str = "") -> str:
     sizes = ", ".join(str(-1 if isinstance(size, str) else size) for size in dims)
     return f'{side} {{ name: "{name}" data_type: TYPE_{kind} dims: [{sizes}]{extra} }}'
-
-
-def _config(lines: Sequence[str]) -> str:
-    return _MARK + "\n".join(lines) + "\n"
 
 
 def _whole(bundle: Bundle, max_batch: int, backend: str, precision: str) -> dict[str, str | Path]:
@@ -98,8 +84,8 @@ def _whole(bundle: Bundle, max_batch: int, backend: str, precision: str) -> dict
     ]
     files: dict[str, str | Path] = {f"1/bundle/{name}": bundle.checked(name) for name in manifest.files}
     return files | {
-        "config.pbtxt": _config(lines),
-        "1/model.py": _MODEL,
+        "config.pbtxt": config_text(lines),
+        "1/model.py": MODEL,
         f"1/bundle/{MANIFEST}": bundle.folder / MANIFEST,
     }
 
@@ -133,4 +119,4 @@ def _bare(bundle: Bundle, kind: str, max_batch: int, precision: Precision | None
         return _port(side, tensor.name, _TYPES[tensor.dtype], tensor.shape[batched:])
 
     lines += [*(port("input", tensor) for tensor in manifest.inputs), port("output", manifest.output)]
-    return files | {"config.pbtxt": _config(lines)}
+    return files | {"config.pbtxt": config_text(lines)}

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from visionbridge.errors import BackendError, VisionBridgeError
+from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Encoder, ImageFeatures
 from visionbridge.runtime.images import ImageSource
 from visionbridge.runtime.jobs import Job
+from visionbridge.serving.messages import for_client, is_our_fault
 
 
 class TritonPythonModel:
@@ -28,7 +29,8 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         asked = list(map(self._jobs, requests))
         results = iter(self._encoder.run_each([jobs for jobs in asked if isinstance(jobs, list)]))
-        return [_response(next(results) if isinstance(jobs, list) else jobs) for jobs in asked]
+        folder = self._encoder.bundle.folder
+        return [_response(next(results) if isinstance(jobs, list) else jobs, folder) for jobs in asked]
 
     def _jobs(self, request: Any) -> list[Job] | VisionBridgeError:
         def column(name: str) -> list[Any]:
@@ -49,10 +51,10 @@ class TritonPythonModel:
         return jobs
 
 
-def _response(result: list[ImageFeatures] | VisionBridgeError) -> Any:
+def _response(result: list[ImageFeatures] | VisionBridgeError, bundle: Path) -> Any:
     if not isinstance(result, list):
-        code = triton.TritonError.INTERNAL if isinstance(result, BackendError) else triton.TritonError.INVALID_ARG
-        return triton.InferenceResponse(error=triton.TritonError(str(result), code))
+        code = triton.TritonError.INTERNAL if is_our_fault(result) else triton.TritonError.INVALID_ARG
+        return triton.InferenceResponse(error=triton.TritonError(for_client(result, bundle), code))
     outputs = {
         "embeddings": _padded([image.embeddings for image in result]),
         "tokens": np.array([[len(image.embeddings)] for image in result], np.int32),

@@ -1,16 +1,19 @@
 """The one interface that every backend offers."""
 
+import ctypes
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
+from weakref import WeakSet
 
 import numpy as np
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.runtime.features import Array
 from visionbridge.runtime.geometry.plans import Plan
 from visionbridge.runtime.jobs import Job
@@ -45,6 +48,23 @@ class Backend(ABC):
     """JPEG files are decoded on the GPU."""
     simulated = False
     """The CPU is imitating this precision."""
+    is_inherited = False
+    """It was loaded by a process that this one was forked from."""
+
+    def __init__(self) -> None:
+        _LOADED.add(self)
+
+    def after_fork(self) -> None:
+        """In the child. The parent's threads and CUDA context are not here, so freeing what uses them would hang."""
+        self.is_inherited = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
+
+    def refuse_after_fork(self) -> None:
+        if self.is_inherited:
+            raise UnavailableError(
+                "This encoder was loaded before the process forked, and CUDA does not survive that. Load it in each "
+                "worker instead, or start the workers with spawn."
+            )
 
     @abstractmethod
     def max_batch(self, item: tuple[int, ...]) -> int:
@@ -64,6 +84,18 @@ class Backend(ABC):
             rows = lane.run(batch)
             lane.finish()
             return rows if on_device or isinstance(rows, np.ndarray) else lane.copy(rows)
+
+
+_LOADED: WeakSet[Backend] = WeakSet()
+
+
+def _after_fork() -> None:
+    for backend in _LOADED:
+        backend.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class ClosedError(VisionBridgeError):

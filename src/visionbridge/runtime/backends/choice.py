@@ -1,10 +1,15 @@
 """Turns the names of a backend and a precision into a loaded tower."""
 
+from collections.abc import Callable
+from functools import partial
+
+from visionbridge.bundle.copies import read_checked
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision, parse_precision
 from visionbridge.engines.gpu import has_driver, require_driver, require_gpu
 from visionbridge.engines.library import find_library, require_installed
 from visionbridge.engines.loading import choose_engine, engines_of
+from visionbridge.environment import choose_threads
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime.backends.base import Backend
@@ -25,36 +30,42 @@ def check_backend(name: str) -> None:
 
 
 def open_backend(
-    bundle: Bundle, backend: str = "auto", precision: str = "auto", device: int = 0, gpu_jpeg: bool = True
+    bundle: Bundle,
+    backend: str = "auto",
+    precision: str = "auto",
+    device: int = 0,
+    gpu_jpeg: bool = True,
+    threads: int | None = None,
 ) -> Backend:
     check_backend(backend)
     wanted = None if precision == "auto" else parse_precision(precision)
     if wanted is not None:
         bundle.variant(wanted)
+    open_named = partial(_open, bundle, wanted, device, gpu_jpeg, choose_threads(threads))
     if backend != "auto":
-        opened = _open(bundle, backend, wanted, device, gpu_jpeg)
+        opened = open_named(backend)
     elif device == 0 and not has_driver():
-        opened = _open(bundle, "cpu", wanted, device, gpu_jpeg)
+        opened = open_named("cpu")
     else:
         if device:
             require_gpu(device)  # a GPU that is named must be there
-        opened = _fastest(bundle, wanted, device, gpu_jpeg)
+        opened = _fastest(open_named)
     log.info("Backend %s, %s: %s", opened.name, opened.precision, opened.description)
     return opened
 
 
-def _fastest(bundle: Bundle, precision: Precision | None, device: int, gpu_jpeg: bool) -> Backend:
+def _fastest(open_named: Callable[[str], Backend]) -> Backend:
     """Only what this machine lacks is passed over. A damaged bundle or a failed probe is an error."""
     *faster, last = PRECISIONS_BY_BACKEND
     for name in faster:
         try:
-            return _open(bundle, name, precision, device, gpu_jpeg)
+            return open_named(name)
         except UnavailableError as error:
             log.warning("Not using the %s backend. %s", name, error)
-    return _open(bundle, last, precision, device, gpu_jpeg)
+    return open_named(last)
 
 
-def _open(bundle: Bundle, name: str, precision: Precision | None, device: int, gpu_jpeg: bool) -> Backend:
+def _open(bundle: Bundle, precision: Precision | None, device: int, gpu_jpeg: bool, threads: int, name: str) -> Backend:
     """CUDA is started last, so that a process which ends up on the CPU can still fork children that use it."""
     if name != "cpu":
         require_driver()
@@ -72,10 +83,10 @@ def _open(bundle: Bundle, name: str, precision: Precision | None, device: int, g
         engine = choose_engine(bundle, precision, find_library(), gpu)
         from visionbridge.runtime.backends.tensorrt import start_engine  # it needs CuPy, now known to be installed
 
-        return start_engine(bundle, engine, bundle.checked(engine.file).read_bytes(), gpu, gpu_jpeg)
+        return start_engine(bundle, engine, read_checked(bundle, engine.file), gpu, gpu_jpeg, threads)
     if name == "cuda":
         require_cuda_provider()
-    backend = OnnxRuntimeBackend.open(bundle, precision, require_gpu(device) if name == "cuda" else None)
+    backend = OnnxRuntimeBackend.open(bundle, precision, require_gpu(device) if name == "cuda" else None, threads)
     if name == "cuda" or precision != "fp32":  # integer kernels differ from one processor to the next
         prove(bundle, backend)
     return backend

@@ -22,14 +22,16 @@ class HostLane:
     tower: Callable[[Batch], np.ndarray]
     precision: Precision
     max_batch: Callable[[tuple[int, ...]], int]
+    threads: int
 
     def tiles(self, jobs: Iterable[Job]) -> Iterator[tuple[list[tuple[Job, Plan]], np.ndarray]]:
         def prepare(job: Job) -> tuple[Job, Plan, np.ndarray]:
             image = job.source.decode()
             plan = job.plan(*image.size)
-            return job, plan, make_tiles(image, plan)
+            return job, plan, make_tiles(image, plan, self.threads)
 
-        for window in windows(in_parallel(prepare, jobs), lambda item: math.prod(item[1].shape), _WINDOW_BYTES):
+        prepared = in_parallel(prepare, jobs, self.threads, Job.preparing_bytes)
+        for window in windows(prepared, lambda item: math.prod(item[1].shape), _WINDOW_BYTES):
             yield [item[:2] for item in window], self.join([item[2] for item in window])
 
     def join(self, items: Sequence[np.ndarray]) -> np.ndarray:

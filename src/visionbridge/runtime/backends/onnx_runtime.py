@@ -1,17 +1,22 @@
 """The `cpu` and `cuda` backends, on ONNX Runtime."""
 
 import math
+import mmap
+import threading
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.copies import read_checked, temporary_copy
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
-from visionbridge.environment import cores, install_line, require
+from visionbridge.environment import choose_threads, install_line, require
 from visionbridge.errors import BackendError, UnavailableError, summary
 from visionbridge.runtime.backends.base import Backend, ClosedError, Lane
 from visionbridge.runtime.backends.host import HostLane
@@ -33,17 +38,26 @@ def require_cuda_provider() -> None:
         )
 
 
-def open_session(graph: Path | bytes, weights_folder: Path | None = None, gpu: Gpu | None = None) -> Any:
-    """A graph that is given as bytes needs the folder that its weights are in."""
+def open_session(
+    graph: Path | bytes,
+    weights: Path | Mapping[str, Any] | None = None,
+    gpu: Gpu | None = None,
+    threads: int | None = None,
+) -> Any:
+    """A graph that is given as bytes needs its weights: their folder, or their files by name, which must outlive it."""
     require("Running an ONNX graph", "cpu")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors reach us as exceptions
-    if weights_folder is not None:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
+    if isinstance(weights, Path):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+    elif weights:
+        files = list(weights.values())
+        options.add_external_initializers_from_files_in_memory(list(weights), files, list(map(len, files)))
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     # Left alone, it counts the machine's cores rather than this process's, and spins while images are decoded.
-    options.intra_op_num_threads = cores()
+    options.intra_op_num_threads = choose_threads(threads)
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.intra_op.spin_duration_us", "20")
     # With these it keeps a plan for every shape that it sees, and buffers long past their use: three times the memory.
@@ -80,35 +94,65 @@ def refuse_cpu(session: Any) -> None:
 
 
 class OnnxRuntimeBackend(Backend):
-    def __init__(self, session: Any, precision: Precision, gpu: Gpu | None = None) -> None:
+    def __init__(self, session: Any, precision: Precision, gpu: Gpu | None = None, threads: int | None = None) -> None:
+        super().__init__()
         self.name = "cpu" if gpu is None else "cuda"
-        self.precision, self.gpu = precision, gpu
-        self.description = f"ONNX Runtime on {f'{cores()} CPU cores' if gpu is None else gpu.name}"
+        self.precision, self.gpu, self._threads = precision, gpu, choose_threads(threads)
+        self.description = f"ONNX Runtime on {f'{self._threads} CPU threads' if gpu is None else gpu.name}"
         self._session = session
         self._input = session.get_inputs()[0].name
         self._batch_values = _CPU_BATCH_VALUES if gpu is None else _GPU_BATCH_VALUES
+        self._reopen: Callable[[], Any] | None = None
+        self._reopening = threading.Lock()
 
     @classmethod
-    def open(cls, bundle: Bundle, precision: Precision, gpu: Gpu | None = None) -> "OnnxRuntimeBackend":
+    def open(cls, bundle: Bundle, precision: Precision, gpu: Gpu | None, threads: int) -> "OnnxRuntimeBackend":
+        """From a copy of the weights, since ONNX Runtime keeps parts of their file mapped while it runs."""
         variant = bundle.variant(precision)
-        with bundle.checking(variant.weights):
-            return cls(open_session(bundle.checked(variant.runtime_graph), gpu=gpu), precision, gpu)
+        open_with = partial(open_session, read_checked(bundle, variant.runtime_graph), gpu=gpu, threads=threads)
+        with temporary_copy(bundle, variant.weights) as copy:
+            files = {variant.weights: read_checked(bundle, variant.weights) if copy is None else _mapped(copy)}
+            backend = cls(open_with(files if copy is None else copy.parent), precision, gpu, threads)
+        backend._reopen = partial(open_with, files)
+        return backend
 
     def lane(self) -> AbstractContextManager[Lane]:
-        return nullcontext(HostLane(self.run_whole, self.precision, self.max_batch))
+        if self.is_inherited:
+            self._adopt()
+        return nullcontext(HostLane(self.run_whole, self.precision, self.max_batch, self._threads))
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._reopening = threading.Lock()
 
     def close(self) -> None:
-        self._session = None  # a call that is running holds it until it returns
+        self._session = self._reopen = None  # a call that is running holds them until it returns
+
+    def _adopt(self) -> None:
+        """The parent's session has no threads here. With only one it needs none, and its memory stays shared."""
+        if self.gpu is not None:
+            self.refuse_after_fork()
+        with self._reopening:
+            if self.is_inherited and self._reopen is not None and self._threads > 1:
+                self._session = self._reopen()
+            self.is_inherited = False
 
     def max_batch(self, item: tuple[int, ...]) -> int:
         return max(self._batch_values // math.prod(item), 1)
 
     def run_whole(self, batch: Batch) -> np.ndarray:
         """One pass of the graph, with the batch unsplit and the rows unchecked."""
-        if (session := self._session) is None:
+        session, _weights = self._session, self._reopen
+        if session is None:
             raise ClosedError
         try:
             return session.run(None, {self._input: batch.items, **batch.tables})[0]
         except Exception as error:
             shape = list(batch.items.shape)
             raise BackendError(f"ONNX Runtime failed on shape {shape}: {summary(error)}") from error
+
+
+def _mapped(path: Path) -> mmap.mmap | bytes:
+    """It takes no memory until it is read, and lasts when the file has been deleted."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""

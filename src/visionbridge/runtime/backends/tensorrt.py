@@ -17,14 +17,16 @@ from visionbridge.runtime.device.memory import CAPTURE_LOCK, TowerBuffers, alloc
 from visionbridge.runtime.device.selection import using
 
 
-def start_engine(bundle: Bundle, record: Engine, plan: bytes | memoryview, gpu: Gpu, gpu_jpeg: bool) -> DeviceBackend:
+def start_engine(
+    bundle: Bundle, record: Engine, plan: bytes | memoryview, gpu: Gpu, gpu_jpeg: bool, threads: int
+) -> DeviceBackend:
     """Load an engine, and run its probes."""
     library, rebuild = find_library(), build_command(bundle, record.precision)
     with using(gpu):
         engine = LoadedEngine(record, plan, library, gpu, f"Run: {rebuild}")
         runner = partial(EngineRunner, engine, bundle.manifest)
         tower = Tower(record.precision, dict(enumerate(record.profiles)), runner, rebuild)
-        backend = DeviceBackend("tensorrt", str(library), gpu, tower).start(bundle, gpu_jpeg)
+        backend = DeviceBackend("tensorrt", str(library), gpu, tower, threads).start(bundle, gpu_jpeg)
         engine.save_kernels()
     return backend
 

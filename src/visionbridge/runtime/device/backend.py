@@ -28,7 +28,8 @@ class DeviceBackend(Backend):
 
     gpu: Gpu
 
-    def __init__(self, name: str, library: str, gpu: Gpu, tower: Tower) -> None:
+    def __init__(self, name: str, library: str, gpu: Gpu, tower: Tower, threads: int) -> None:
+        super().__init__()
         self.name, self.precision, self.gpu = name, tower.precision, gpu
         self.description = f"{library} on {gpu.name}"
         self.jpeg_check: GateResult | None = None
@@ -36,13 +37,14 @@ class DeviceBackend(Backend):
         self._slots, self._closing = threading.Semaphore(_LANES), threading.Lock()
         with self._on_gpu():
             self._rows = RowsPool(gpu.index)
-            self._idle = [DeviceLane(gpu.index, tower, self._rows) for _ in range(_LANES)]
+            self._idle = [DeviceLane(gpu.index, tower, self._rows, threads) for _ in range(_LANES)]
 
     def max_batch(self, item: tuple[int, ...]) -> int:
         return batch_of(self._profiles, item)
 
     @contextmanager
     def lane(self) -> Iterator[DeviceLane]:
+        self.refuse_after_fork()
         with self._slots:
             if not self._idle:
                 raise ClosedError
@@ -55,6 +57,8 @@ class DeviceBackend(Backend):
                 self._idle.append(lane)
 
     def close(self) -> None:
+        if self.is_inherited:
+            return
         with self._closing, ExitStack() as stack:
             for _ in range(_LANES):
                 stack.enter_context(self._slots)

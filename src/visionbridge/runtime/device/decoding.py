@@ -8,12 +8,12 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-import simplejpeg
 
-from visionbridge.environment import cores
 from visionbridge.runtime.batching import in_parallel, windows
+from visionbridge.runtime.decoding import naming
 from visionbridge.runtime.features import Array
 from visionbridge.runtime.images import ImageSource, plain_jpeg
+from visionbridge.runtime.jpeg import decode_jpeg
 
 # Enough images at a time to fill the decoders, and few enough that the tower soon has work.
 _GROUP_IMAGES, _GROUP_PIXELS = 32, 100_000_000
@@ -43,8 +43,8 @@ def has_gpu_jpeg() -> bool:
 class Decoder:
     """For one stream."""
 
-    def __init__(self, device: int, stream: Any) -> None:
-        self._device, self._stream = device, stream
+    def __init__(self, device: int, stream: Any, threads: int) -> None:
+        self._device, self._stream, self._threads = device, stream, threads
         self._codec: Any = None
         self._outputs: list[Any] = []
         self.decoded_on_gpu = 0
@@ -61,7 +61,8 @@ class Decoder:
         def weight(image: Decoded) -> int:
             return max(image.stored_size[0] * image.stored_size[1], _GROUP_PIXELS // _GROUP_IMAGES)
 
-        for group in windows(in_parallel(start, sources), weight, _GROUP_PIXELS):
+        started = in_parallel(start, sources, self._threads, lambda source: source.header().memory)
+        for group in windows(started, weight, _GROUP_PIXELS):
             if waiting := [image for image in group if image.pixels is None]:
                 self._on_gpu(waiting)
             yield [self._jpeg_on_host(image) if image.pixels is None else image for image in group]
@@ -76,13 +77,11 @@ class Decoder:
             return cupyx.empty_pinned(shape, dtype)
 
     def _jpeg_on_host(self, image: Decoded) -> Decoded:
-        """The same pixels as Pillow's, from the same library, but written in place and with no need of the GIL."""
+        """Straight into pinned memory."""
         image.pixels = self._empty_pinned((*image.stored_size[::-1], 3))
-        try:
-            simplejpeg.decode_jpeg(image.source.content, buffer=image.pixels, strict=True)
-        except ValueError:  # Pillow then decodes it, or names the fault
-            return self._by_policy(image.source)
-        return image
+        with naming(image.source.name):
+            is_decoded = decode_jpeg(image.source.content, buffer=image.pixels) is not None  # type: ignore[arg-type]
+        return image if is_decoded else self._by_policy(image.source)
 
     def _by_policy(self, source: ImageSource) -> Decoded:
         if isinstance(source.content, np.ndarray):
@@ -102,7 +101,7 @@ class Decoder:
             kinds = nvimgcodec.BackendKind
             backends = [nvimgcodec.Backend(kinds.HW_GPU_ONLY), nvimgcodec.Backend(kinds.HYBRID_CPU_GPU)]
             # Without the option, chroma is repeated rather than interpolated as Pillow does.
-            self._codec = nvimgcodec.Decoder(self._device, min(cores(), 16), backends, ":fancy_upsampling=1")
+            self._codec = nvimgcodec.Decoder(self._device, min(self._threads, 16), backends, ":fancy_upsampling=1")
         self._stream.synchronize()  # the last group is read from the buffers that this one is written to
         outputs = self._codec.decode(
             [image.source.content for image in images],

@@ -48,7 +48,7 @@ class Tower:
 class DeviceLane:
     """It is made with its device current, and used within `working`."""
 
-    def __init__(self, device: int, tower: Tower, rows: RowsPool) -> None:
+    def __init__(self, device: int, tower: Tower, rows: RowsPool, threads: int) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._compute = cupy.cuda.Stream(non_blocking=True)
         self._ready, self._consumed = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
@@ -60,7 +60,7 @@ class DeviceLane:
         self._batches, self._images = Scratch(), Scratch()
         self._capacity = max(math.prod(profile.largest) for profile in tower.profiles.values())
         self._batches.get("tiles", (self._capacity,))
-        self.decoder, self._tools = Decoder(device, self.stream), DeviceTools(self._images)
+        self.decoder, self._tools = Decoder(device, self.stream, threads), DeviceTools(self._images)
         self._uploads: deque[tuple[Any, np.ndarray]] = deque()
         self._bytes_in_flight, self._may_repeat = 0, False
         # The GPU writes this straight into pinned memory, so reading it needs no copy.

@@ -26,6 +26,12 @@ def check_plan(plan: Plan, width: int, height: int) -> Plan:
     return plan
 
 
+def pixels_made(plan: Plan, width: int, height: int) -> int:
+    """The most that following the plan holds at once, beside the image and its tiles: a step's input and output."""
+    sizes = [0, *(pixels for pixels, _ in _sizes(plan, width, height)), 0]
+    return max(map(sum, zip(sizes, sizes[1:], sizes[2:], strict=False)))
+
+
 def _sizes(plan: Plan, width: int, height: int) -> Iterator[tuple[int, int]]:
     """The pixels of each image that is made, and their limit."""
     size = width, height

@@ -1,0 +1,62 @@
+"""Keeps a user's text from being read as the tokens that end a turn or stand for an image.
+
+A mark is put inside each such token, so that the tokenizer does not find it, and is dropped as the text is tokenized.
+So it passes through a chat template, and the ids are those of the text as the user wrote it.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import astuple
+
+from visionbridge.bundle.text import Text
+
+MARK = "\ufdd0"
+"""A code point that Unicode sets aside for a program's own use."""
+_ROLES = "system", "user", "assistant", "tool"
+
+
+def escape(text: str, how: Text, added_tokens: Iterable[str], template: str | None) -> str:
+    """Other added tokens, such as those of grounding boxes, are left to work as they do in transformers."""
+    text = unescape(text)
+    for token in dict.fromkeys([how.placeholder, how.image_marker, *added_tokens]):
+        if token in text and _is_control(token, how, template or ""):
+            text = text.replace(token, token[0] + MARK + token[1:])
+    return text
+
+
+def unescape(text: str) -> str:
+    return text.replace(MARK, "")
+
+
+def _is_control(token: str, how: Text, template: str) -> bool:
+    """Whether the chat template or the image layout writes it."""
+    if token in (how.placeholder, how.image_marker):
+        return True
+    if len(token) < 2 or token.strip().isalnum() or token.isspace():  # some tokenizers add words and line breaks
+        return False
+    named = (value for name, value in how.special_tokens.items() if name in f"bos_token eos_token pad_token {template}")
+    layout = "\0".join(part for part in astuple(how.layout) if isinstance(part, str))
+    numbered = re.sub(r"\d+", "0", token) in re.sub(r"\{(row|column)\}", "0", layout)
+    # A template may put a role's token together from its name.
+    return token in template or token in layout or numbered or token in named or token.strip("<|>[]") in _ROLES
+
+
+def dropping_marks(tokenizer_json: str) -> tuple[str, str]:
+    """Two tokenizers that drop the marks once they have looked for added tokens.
+
+    The first gives the text's usual ids, but some tokenizers can still make a special token of it. The second cuts the
+    text at each mark, and so never can.
+    """
+    settings, mark = json.loads(tokenizer_json), {"String": MARK}
+
+    def starting(stage: str, step: dict[str, Any]) -> str:
+        steps = [step, *filter(None, [settings[stage]])]
+        return json.dumps(settings | {stage: {"type": "Sequence", f"{stage.replace('_', '')}s": steps}})
+
+    return (
+        starting("normalizer", {"type": "Replace", "pattern": mark, "content": ""}),
+        starting("pre_tokenizer", {"type": "Split", "pattern": mark, "behavior": "Removed", "invert": False}),
+    )
