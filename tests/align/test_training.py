@@ -53,7 +53,7 @@ def test_the_exported_bundle_names_new_images(parts, kind, sizes, tmp_path):
 
 def test_a_stopped_run_resumes_to_the_same_weights_and_encodes_no_image_twice(parts, tmp_path, monkeypatch):
     whole, out = align_projector(*parts, tmp_path / "whole.safetensors", QUICK), tmp_path / "resumed.safetensors"
-    step, load, steps, opened = training.Trainer._step, features.load_image, [], []
+    step, tile, steps, opened = training.Trainer._step, features.make_tiles, [], []
 
     def stopping(*arguments):
         steps.append(None)
@@ -62,7 +62,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_encodes_no_image_twice(pa
         return step(*arguments)
 
     monkeypatch.setattr(training.Trainer, "_step", stopping)
-    monkeypatch.setattr(features, "load_image", lambda path: opened.append(path) or load(path))
+    monkeypatch.setattr(features, "make_tiles", lambda image, plan: opened.append(plan) or tile(image, plan))
     with pytest.raises(KeyboardInterrupt):
         align_projector(*parts, out, QUICK)
     with pytest.raises(VisionBridgeError, match="unfinished run with other data or settings"):
