@@ -4,6 +4,7 @@ import inspect
 
 import torch
 
+from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import load_image
 
 QUESTION = "What is it?"
@@ -59,3 +60,14 @@ def reference_rows(model, processor, image):
     output = owner.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
     layers = [output.pooler_output, *getattr(output, "deepstack_features", ())]
     return torch.cat([part.reshape(-1, part.shape[-1]) for layer in layers for part in layer]).numpy()
+
+
+@torch.no_grad()
+def logit_error(encoder, llm, model, processor, image, text="<image>Why?"):
+    """The relative error of our LLM's logits, from the bundle's embeddings and ids, against the whole model's."""
+    features = encoder.encode([image], prompt=text)
+    prompt = encoder.prompt(text.replace("<image>", marker_of(processor)), features)
+    ours = llm(**integration.model_inputs(llm, encoder, prompt, features)).logits
+    theirs = model(**own_inputs(model, processor, text, [image])).logits
+    assert ours.shape == theirs.shape
+    return float((ours - theirs).norm() / theirs.norm())

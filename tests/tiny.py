@@ -1,7 +1,14 @@
-"""A tiny model of each family, from transformers' own config and processor classes, with random weights."""
+"""A tiny model of each family, from transformers' own config and processor classes, with random weights.
+
+Each has its real checkpoint's sub-models and tied tables, and weights that are exact in that checkpoint's dtype.
+`published.save` writes it as that checkpoint is stored.
+"""
+
+from functools import partial
 
 import torch
 import transformers as hf
+from published import STORAGE
 
 from visionbridge.bench import random_models
 from visionbridge.bench.random_models import language, randomized, template, text_config, tokenizer
@@ -9,7 +16,7 @@ from visionbridge.bench.random_models import language, randomized, template, tex
 HIDDEN = 48
 ENCODER = random_models.encoder_config(width=32, layers=3, heads=2, image=32, patch=8)
 SQUARE = {"height": 32, "width": 32}
-SIGLIP = {**ENCODER, "model_type": "siglip_vision_model"}
+SIGLIP = {**ENCODER, "model_type": "siglip_vision_model", "vision_use_head": False}
 QWEN = {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 4}
 QWEN3 = {**QWEN, "out_hidden_size": HIDDEN, "num_position_embeddings": 49}
 PINPOINTS = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96], [96, 96], [64, 128]]
@@ -65,7 +72,7 @@ def gemma3():
     words = tokenizer("<boi>", boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
     config = hf.Gemma3Config(
-        vision_config=ENCODER,
+        vision_config=SIGLIP,
         text_config=text_config(words, HIDDEN, head_dim=16, **layers),
         mm_tokens_per_image=4,
         image_token_index=words.image_token_id,
@@ -77,11 +84,13 @@ def gemma3():
 def gemma4():
     tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>", "audio_token": "<audio>"}
     words = tokenizer("<|video|>", boa_token="<boa>", eoa_token="<eoa>", **tokens)
-    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 90}
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 90}
+    layers |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
     per_layer = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(words)}
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16, "patch_size": 4}
     vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 512}
     config = hf.Gemma4Config(
+        audio_config={"hidden_size": 32, "num_hidden_layers": 1, "output_proj_dims": 32},
         vision_config={**vision, "standardize": True, "use_clipped_linears": True},
         text_config=text_config(
             words, HIDDEN, head_dim=16, global_head_dim=16, use_bidirectional_attention="vision", **layers, **per_layer
@@ -159,24 +168,31 @@ def idefics():
     return model, hf.IdeficsProcessor(hf.IdeficsImageProcessor(image_size=32), words, image_size=32)
 
 
-MODELS = {
+def qwen(*arguments, **text):
+    """The smaller sizes of each generation tie their head to their table."""
+    model, processor = random_models.qwen(*arguments, **text)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True
+    return randomized(model.config), processor
+
+
+_BUILDERS = {
     "idefics3": lambda: random_models.idefics3(ENCODER, HIDDEN, shuffle=2, longest_edge=96),
     "smolvlm": lambda: random_models.idefics3(ENCODER, HIDDEN, shuffle=2, longest_edge=80, family="SmolVLM"),
     "llava-clip": lambda: random_models.llava(ENCODER, HIDDEN),
     "llava-siglip": lambda: random_models.llava(ENCODER, HIDDEN, "siglip", layer=[-1, 1], strategy="full"),
-    "qwen2-vl": lambda: random_models.qwen(
+    "qwen2-vl": lambda: qwen(
         "Qwen2VL", {"depth": 2, "embed_dim": 32, "num_heads": 2, "patch_size": 4, "hidden_size": HIDDEN}, HIDDEN, CELLS
     ),
-    "qwen2.5-vl": lambda: random_models.qwen(
+    "qwen2.5-vl": lambda: qwen(
         "Qwen2_5_VL",
         {**QWEN, "out_hidden_size": HIDDEN, "window_size": 32, "fullatt_block_indexes": [1]},
         HIDDEN,
         CELLS,
     ),
-    "qwen3-vl": lambda: random_models.qwen(
+    "qwen3-vl": lambda: qwen(
         "Qwen3VL", {**QWEN3, "deepstack_visual_indexes": [0, 1]}, HIDDEN, CELLS, num_hidden_layers=3, head_dim=16
     ),
-    "qwen3.5": lambda: random_models.qwen(
+    "qwen3.5": lambda: qwen(
         "Qwen3_5",
         QWEN3,
         HIDDEN,
@@ -201,3 +217,20 @@ MODELS = {
     "idefics2": idefics2,
     "idefics": idefics,
 }
+
+
+@torch.no_grad()
+def _as_published(name):
+    model, processor = _BUILDERS[name]()
+    norm = getattr(model.get_decoder(), "norm", None)
+    if norm is not None and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        # A random model with a tied head is certain that each token repeats, which hides faults. Mixed signs end that.
+        offset = (norm(torch.ones(HIDDEN)) - norm.weight).round()
+        norm.weight.copy_(torch.tensor([0.3, -0.3]).repeat(HIDDEN // 2) - offset)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.copy_(tensor.to(STORAGE[name].dtype))
+    return model, processor
+
+
+MODELS = {name: partial(_as_published, name) for name in _BUILDERS}

@@ -42,7 +42,7 @@ void answer(const char* bundle, const char* model_file, const char* image_file, 
   const llama_vocab* vocabulary = llama_model_get_vocab(model.get());
   std::vector<llama_token> ids(text.size() + 8);
   ids.resize(std::max(llama_tokenize(vocabulary, text.data(), int(text.size()), ids.data(), int(ids.size()),
-                                     info.add_special_tokens, true),
+                                     encoder.needs_special_tokens(text), true),
                       0));
   auto is_row = [&](llama_token id) { return id == info.placeholder_id; };
   if (size_t(std::count_if(ids.begin(), ids.end(), is_row)) != features.shapes[0].tokens || is_row(ids.back()))

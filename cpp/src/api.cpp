@@ -103,7 +103,7 @@ vb_status vb_get_info(const vb_encoder* encoder, vb_info* info) {
     info->deepstack = size_t(manifest.deepstack);
     info->position_axes = layout.positions == "mrope" ? 3 : 1;
     info->embedding_scale = manifest.text.embedding_scale;
-    info->add_special_tokens = layout.start.empty() && layout.after_images.empty();
+    info->add_special_tokens = vb::needs_special_tokens(manifest.text, "");
     info->reads_instruction = manifest.longest_instruction > 0;
   });
 }
@@ -164,6 +164,11 @@ vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const 
     vb::require_room("shapes", shapes, count, count);
     give(vb::expand_prompt(encoder->bundle->manifest().text, prompt, shapes, count), text, capacity, needed);
   });
+}
+
+vb_status vb_needs_special_tokens(const vb_encoder* encoder, const char* text, int32_t* needs) {
+  return guarded({encoder, text, needs},
+                 [&] { *needs = vb::needs_special_tokens(encoder->bundle->manifest().text, text); });
 }
 
 vb_status vb_stitch(const vb_encoder* encoder, const vb_stitch_arguments* arguments) {

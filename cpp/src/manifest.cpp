@@ -160,7 +160,8 @@ Text parse_text(const json& value) {
   text.placeholder_id = number(record["placeholder_id"], "placeholder_id", -kMostPixels, kMostPixels);
   text.embedding_scale = record.get("embedding_scale", 1.0f);
   text.layout = parse_layout(record["layout"]);
-  record.finish({"pad_id", "chat_template", "special_tokens"});
+  if (record.has("special_tokens")) text.first_token = record["special_tokens"].value("bos_token", "");
+  record.finish({"pad_id", "chat_template"});
   return text;
 }
 

@@ -68,7 +68,7 @@ struct Layout {
 };
 
 struct Text {
-  std::string tokenizer, placeholder, marker;
+  std::string tokenizer, placeholder, marker, first_token;
   int64_t placeholder_id = -200;
   float embedding_scale = 1;
   Layout layout;

@@ -64,7 +64,15 @@ void require_tokenizer(const Text& text) {
   if (text.tokenizer.empty()) fail(VB_UNAVAILABLE, "This bundle has no tokenizer. Export it with one.");
 }
 
+bool has_first_token(const Text& text, const std::string& prompt) {
+  return !text.first_token.empty() && prompt.compare(0, text.first_token.size(), text.first_token) == 0;
+}
+
 }  // namespace
+
+bool needs_special_tokens(const Text& text, const std::string& expanded) {
+  return text.layout.start.empty() && text.layout.after_images.empty() && !has_first_token(text, expanded);
+}
 
 void check_shape(const vb_shape& shape) {
   if (!shape.tokens || shape.tokens > kMostTokens || shape.grid_rows > kMostTokens ||
@@ -85,7 +93,7 @@ std::string expand_prompt(const Text& text, const std::string& prompt, const vb_
   if (pieces.size() != count + 1)
     fail(VB_INVALID_ARGUMENT, "The text has ", pieces.size() - 1, " ", text.marker, " placeholders, but ", count,
          " images were given.");
-  std::string result = layout.start;
+  std::string result = has_first_token(text, prompt) ? "" : layout.start;
   for (size_t index = 0; index <= count; ++index) {
     std::string& piece = pieces[index];
     if (layout.spacing == "trimmed")

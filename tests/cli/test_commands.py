@@ -42,7 +42,9 @@ def test_the_main_job(run, tiled):
     assert run("inspect", "b").out == exported.out
     assert json.loads(run("inspect", "b", "--json").out)["geometry"]["longest_edge"] == 64
     assert "sm89, up to 5 tiles" in run("build", "b", "--target", "sm89", "--max-tokens", 20).out
-    verified = run("verify", "b", "--images", "photo.png", "--answers", "--json", "--report", "r.html")
+    verified = run(
+        "verify", "b", "--images", "photo.png", "--answers", "--max-new-tokens", 8, "--json", "--report", "r.html"
+    )
     assert (verified.code, json.loads(verified.out)["passed"]) == (0, True)
     assert run("export", tiled.checkpoint, "--out", "b", "--no-engine").code == 2
     assert "Engine   none" in run("export", tiled.checkpoint, "--out", "b", "--no-engine", "--force").out
@@ -67,7 +69,7 @@ def test_encode_names_each_tensor_by_its_path(run, tiled, tmp_path):
 def test_chat_prints_only_the_answer_and_takes_a_plain_llm(run, tiled):
     inputs = tiled.processor(text=["User:<image>What? Assistant:"], images=[pictures((120, 90))], return_tensors="pt")
     ids = tiled.model.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
-    expected = tiled.processor.decode(ids, skip_special_tokens=True) + "\n"
+    expected = tiled.processor.decode(ids).removesuffix("</s>") + "\n"
     plain = transformers.LlamaForCausalLM(tiled.model.config.text_config)
     plain.model, plain.lm_head = tiled.model.model.text_model, tiled.model.lm_head
     plain.save_pretrained("plain")

@@ -106,6 +106,7 @@ json encode(const Encoder& encoder, const json& request) {
   answer["on device"] = vb_encode_device(encoder.get(), batch.get(), features.rows.data(), batch.values(), nullptr);
   if (request.contains("prompt")) {
     answer["expanded"] = encoder.expand_prompt(request["prompt"], features.shapes);
+    answer["needs_special_tokens"] = encoder.needs_special_tokens(answer["expanded"]);
     answer["stitched"] = stitched(encoder, request, features, out);
   }
   return answer;

@@ -37,7 +37,7 @@ def test_every_family(family, drive, tmp_path):
     files.append(files[0])
     marker, cases = encoder.text.image_marker, []
     for together in False, True:
-        text = f" é {marker}{marker}\u00a0a {marker}b" + marker * (len(files) - 3) + " ? "
+        text = "<s>" * together + f" é {marker}{marker}\u00a0a {marker}b" + marker * (len(files) - 3) + " ? "
         features = encoder.encode([files], prompt=text)[0] if together else encoder.encode(files, prompt=text)
         prompt, options = encoder.prompt(text, features), encoder.options(prompt=text, accompanied=together)
         settings = {"prompt": text, "ids": prompt.input_ids[0].tolist(), "instruction": options.instruction or []}
@@ -52,7 +52,9 @@ def test_every_family(family, drive, tmp_path):
     for (features, prompt, options, request), found in zip(cases, answer["encode"], strict=True):
         assert_same_images(encoder, files, options, features, request, found)
         assert (found["one short"], found["on device"]) == (TOO_SMALL, UNAVAILABLE)
-        ids = encoder._prompter.tokenizer.encode(found["expanded"], add_special_tokens=answer["add_special_tokens"]).ids
+        ids = encoder._prompter.tokenizer.encode(
+            found["expanded"], add_special_tokens=found["needs_special_tokens"]
+        ).ids
         front = sum(len(image.embeddings) for image in features) * (encoder.text.layout.place == "front")
         assert [encoder.text.placeholder_id] * front + ids == request["ids"]
         stitched = found["stitched"]

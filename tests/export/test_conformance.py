@@ -138,17 +138,15 @@ def test_chat_gives_the_models_greedy_answer(family):
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = family.processor.apply_chat_template([{"role": "user", "content": content}], **options)
     ids = family.model.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
-    expected = family.processor.decode(
-        ids if llm_of(family.bundle).config.is_encoder_decoder else ids[inputs["input_ids"].shape[1] :],
-        skip_special_tokens=True,
-    )
+    start = 1 if llm_of(family.bundle).config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    expected = family.processor.decode(ids[start:]).removesuffix("</s>")
     (features,) = encoder.encode([images], prompt=question)
     assert integration.chat(llm_of(family.bundle), encoder, question, features, 8) == expected != ""
 
 
 def test_verify_passes_every_stage_and_draws_its_page(family, tmp_path):
     images, page = pictures((200, 150), (60, 300)), tmp_path / "page.html"
-    report = verify(family.bundle, images, "cpu", "fp32,fp16", answers=True, page=page)
+    report = verify(family.bundle, images, "cpu", "fp32,fp16", answers=True, max_new_tokens=16, page=page)
     report.check()
     for variant in report.variants:
         assert {"pixels", "prompt", f"{variant.precision} answers", "image use"} <= {g.gate for g in variant.gates}

@@ -1,10 +1,9 @@
-import json
 import shutil
 
 import pytest
 import torch
 from own import reference_rows
-from safetensors.torch import load_file, save_file
+from published import edit_json
 from support import pictures, relative_error
 from tiny import ENCODER, HIDDEN, MODELS
 
@@ -30,12 +29,6 @@ def checkpoint(tiled, tmp_path):
     return shutil.copytree(tiled.checkpoint, tmp_path / "checkpoint")
 
 
-def edit_json(path, change):
-    settings = json.loads(path.read_text())
-    change(settings)
-    path.write_text(json.dumps(settings))
-
-
 @pytest.mark.parametrize(
     ("kind", "layer", "strategy", "rows", "layers"),
     [("clip", -1, "full", 17, 3), ("clip", [0, -3], "default", 16, 1), ("siglip", -2, "default", 15, 2)],
@@ -57,46 +50,6 @@ def test_a_loaded_model_is_left_as_it_was(tmp_path):
     assert processor.image_processor.do_image_splitting
     processor.image_processor.do_image_splitting = False
     assert error_of(bundle, model.float().eval(), processor) < 1e-4
-
-
-def test_only_the_towers_shards_are_opened_under_their_old_names_too(exported, tmp_path):
-    source = exported("llava-clip")
-    folder = shutil.copytree(source.checkpoint, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
-    shards, index = {}, {}
-    for name, tensor in source.model.state_dict().items():
-        old = name.removeprefix("model.").replace("vision_tower.", "vision_tower.vision_model.")
-        old = old.replace("language_model.", "language_model.model.")
-        needed = "embed_tokens" in old or not old.startswith(("language_model", "lm_head"))
-        index[old] = f"part-{len(old) % 2}.safetensors" if needed else "llm.safetensors"
-        shards.setdefault(index[old], {})[old] = tensor
-    for shard, tensors in shards.items():
-        save_file(tensors, folder / shard)
-    (folder / "llm.safetensors").write_bytes(b"opening this would fail")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    assert error_of(export(folder, tmp_path), source.model, source.processor) < 1e-4
-
-
-def test_a_pickled_checkpoint(tiled, checkpoint, tmp_path):
-    torch.save(load_file(checkpoint / "model.safetensors"), checkpoint / "pytorch_model.bin")
-    (checkpoint / "model.safetensors").unlink()
-    assert error_of(export(checkpoint, tmp_path), tiled.model, tiled.processor) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda weights: weights.pop("model.vision_model.post_layernorm.bias"), "lacks 1 weights.*post_layernorm.bias"),
-        (lambda weights: weights.update({"model.connector.lora_A": torch.ones(2)}), "no place.*lora_A"),
-        (lambda weights: weights.update({"model.connector.q": torch.ones(2, dtype=torch.uint8)}), "quantized"),
-        (lambda weights: weights.update({"model.vision_model.post_layernorm.bias": torch.ones(2)}), "Cannot load"),
-    ],
-)
-def test_weights_that_do_not_fit_the_tower_are_refused(checkpoint, tmp_path, change, message):
-    weights = {name: tensor.clone() for name, tensor in load_file(checkpoint / "model.safetensors").items()}
-    change(weights)
-    save_file(weights, checkpoint / "model.safetensors")
-    with pytest.raises(VisionBridgeError, match=message):
-        export(checkpoint, tmp_path)
 
 
 def test_a_checkpoints_own_code_is_never_run_unasked(checkpoint, tmp_path):
@@ -128,11 +81,13 @@ def test_a_setting_that_we_cannot_honour_is_refused(tiled, tmp_path, overrides, 
     assert not list(tmp_path.iterdir())
 
 
-def test_a_processor_that_miscounts_the_class_token_fails_the_gate(tmp_path):
+def test_a_processor_that_miscounts_the_class_token_fails_the_gate_which_shows_both_prompts(tmp_path):
     model, processor = MODELS["llava-clip"]()
     processor.num_additional_image_tokens = 0
-    with pytest.raises(GateError, match="16 rows"):
+    with pytest.raises(GateError, match="16 rows") as failure:
         export(model, tmp_path, processor)
+    assert "differ at index 22: ours are ['<image>' x 16, 'w', 'h'," in str(failure.value)
+    assert "the processor's ['<image>' x 15, 'w', 'h'," in str(failure.value)
 
 
 def test_a_wrong_wrapper_fails_the_gate_and_leaves_the_old_bundle(exported, bundle, monkeypatch):

@@ -1,11 +1,13 @@
 """An encoder, a projector's file and an LLM."""
 
+import json
+
 import numpy as np
 import pytest
 import timm
 import torch
 import transformers
-from parts import save_encoder, save_llm
+from parts import CROPPED, save_encoder, save_llm
 from safetensors.torch import save_file
 from support import pictures, relative_error
 from tiny import HIDDEN
@@ -81,6 +83,62 @@ def test_llavas_files(file, prefix, names, tmp_path):
     }
     (save_file if file.endswith("safetensors") else torch.save)(state, tmp_path / file)
     assert torch.equal(load_projector(tmp_path / file)(features), mlp.float()(features))
+
+
+def relu_mlp(folder, prefix=""):
+    mlp = nn.Sequential(nn.Linear(32, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN))
+    torch.save({prefix + name: x for name, x in mlp.state_dict().items()}, folder / "projector.bin")
+    return mlp, folder / "projector.bin"
+
+
+@pytest.mark.parametrize("prefix", ["", "projector.", "module.projector."])
+def test_an_activation_is_never_guessed(prefix, tmp_path):
+    (mlp, file), features = relu_mlp(tmp_path, prefix), torch.randn(1, 3, 32)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_act": "silu"}')
+    with pytest.raises(VisionBridgeError, match="--activation"):
+        export_parts(None, file, None, tmp_path / "b")
+    assert torch.equal(load_projector(file, "relu")(features), mlp(features))
+    save_projector(mlp, file)
+    assert torch.equal(load_projector(file)(features), mlp(features))
+    mlp[1] = nn.Tanh()
+    save_projector(mlp, file)
+    with pytest.raises(VisionBridgeError, match="--activation"):
+        load_projector(file)
+    save_projector(ours := MLP(32, HIDDEN), file)
+    assert torch.equal(load_projector(file)(features), ours(features))
+
+
+ORIGINAL = {"mm_projector_type": "mlp2x_relu", "mm_vision_select_layer": -1, "mm_vision_select_feature": "cls_patch"}
+CONVERTED = {"projector_hidden_act": "relu", "vision_feature_layer": -1, "vision_feature_select_strategy": "full"}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "layer"),
+    [
+        (ORIGINAL | {"image_aspect_ratio": "pad"}, {}, -1),
+        (ORIGINAL | {"image_aspect_ratio": "square"}, {"feature_layer": 1}, 1),
+        (CONVERTED, {}, -1),
+    ],
+)
+def test_llavas_config_beside_a_projector_is_followed(config, options, layer, tmp_path):
+    clip, (mlp, file) = save_encoder(tmp_path / "e", "clip"), relu_mlp(tmp_path, "model.mm_projector.")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    bundle = export_parts(tmp_path / "e", file, None, tmp_path / "b", [], engine=False, **options)
+    images = transformers.LlavaImageProcessor(**CROPPED, do_pad=config.get("image_aspect_ratio") == "pad")
+    states = clip.vision_model(**images(images=IMAGES, return_tensors="pt"), output_hidden_states=True).hidden_states
+    assert relative_error(rows_of(bundle), mlp(states[layer]).numpy()) < 1e-4
+    (tmp_path / "config.json").unlink()  # the bundle records what it said
+    verify(bundle.folder, IMAGES, "cpu").check()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"image_aspect_ratio": "anyres"}, {"mm_projector_type": "mlp_downsample"}, {"mm_vision_select_layer": [-2, -5]}],
+)
+def test_a_training_setting_that_cannot_be_followed_is_refused(setting, folders, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(ORIGINAL | {"mm_vision_select_feature": "patch"} | setting))
+    with pytest.raises(VisionBridgeError, match=f"trained with {next(iter(setting))}="):
+        export_parts(folders[0] / "siglip", relu_mlp(tmp_path)[1], None, tmp_path / "b")
 
 
 class Planted:
@@ -171,7 +229,7 @@ def test_each_kind_exports_with_an_encoder_and_alone_at_every_precision(kind, fo
         pixels_of(folder / "siglip", IMAGES + pictures(*[(50, 50)] * 20)), output_hidden_states=True
     ).hidden_states[-2]
     assert relative_error(rows_of(joined), projector(features[:2]).numpy()) < 1e-4
-    verify(joined.folder, IMAGES, "cpu", "fp32", answers=True).check()
+    verify(joined.folder, IMAGES, "cpu", "fp32", answers=True, max_new_tokens=16).check()
 
     np.save(tmp_path / "features.npy", features[2:].numpy())
     alone = export_projector(projector, tmp_path / "alone", precision=precisions, calibration=tmp_path / "features.npy")
@@ -220,7 +278,7 @@ def test_the_commands_from_parts_to_an_answer(run, folders, placeholder, tmp_pat
     )
     ids = llm.generate(inputs_embeds=torch.cat([before, rows, after], 1), max_new_tokens=6)[0]
     answer = run("chat", "b", "photo.png", "--prompt", "Why?", "--max-new-tokens", 6).out
-    assert answer == words.decode(ids, skip_special_tokens=True) + "\n"
+    assert answer == words.decode(ids).removesuffix("</s>") + "\n"
     (tmp_path / "p.safetensors").rename("moved")
     assert "--projector" in run("verify", "b", "--images", "photo.png").err
     assert run("verify", "b", "--images", "photo.png", "--projector", "moved").code == 0

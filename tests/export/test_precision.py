@@ -1,5 +1,6 @@
 import numpy as np
 import onnx_ir as ir
+import published
 import pytest
 import torch
 from own import reference_rows
@@ -16,10 +17,11 @@ from visionbridge.bundle.rules import FixedSize
 from visionbridge.engines import builder
 from visionbridge.export import export_model, export_modules
 from visionbridge.export.graphs.files import simulated_backend
-from visionbridge.export.precision import half, sampling
+from visionbridge.export.precision import answering, half, sampling
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest
+from visionbridge.parity import verify
 
 GEOMETRY = FixedSize((32, 32), "bicubic", (32, 32))
 
@@ -151,6 +153,55 @@ def test_the_search_keeps_just_the_layer_at_fault_in_float(calibration, tmp_path
     products = [node for node in graph if node.op_type == "MatMul" and "linear" in node.name]
     assert [node.inputs[1].producer() is not None for node in products] == [True, False, True]
     assert bundle.variant("int8").quantization.float_layers == 1
+
+
+def test_a_variant_that_no_search_can_save_is_refused_with_what_would_do(calibration, tmp_path):
+    encoder = Hard()
+    encoder.layers[0] = encoder.layers[2] = nn.Identity()
+    encoder.direction.copy_(torch.linalg.svd(encoder.layers[1].weight).Vh[-1] * 2000)
+    options = {"precision": "fp8", "calibration": calibration, "image_size": 32, "mean": 0.5, "std": 0.5}
+    with pytest.raises(GateError, match=r"No layer.*Use int8.*fp16"):
+        export_modules(encoder, nn.Identity(), tmp_path / "b", **options)
+    assert not (tmp_path / "b").exists()
+
+
+def attending(strength):
+    """LLaVA with an LLM that the image moves this much."""
+    model, processor = MODELS["llava-clip"]()
+    model.model.language_model.layers[0].self_attn.o_proj.weight.mul_(strength)
+    return model, processor
+
+
+@pytest.fixture
+def short_answers(monkeypatch):
+    monkeypatch.setattr(answering, "_ANSWER_TOKENS", 16)
+
+
+def test_wider_limits_are_earned_by_the_llms_answers(calibration, short_answers, tmp_path):
+    published.save("llava-clip", *attending(0.1), tmp_path / "model")
+    options = {"precision": "fp8", "calibration": calibration, "engine": False}
+    strict, judged = (export_model(tmp_path / "model", tmp_path / str(a), answers=a, **options) for a in (False, True))
+    assert [bundle.variant("fp8").limits[0].bound for bundle in (strict, judged)] == [0.999, 0.99]
+    assert strict.variant("fp8").quantization.layers < judged.variant("fp8").quantization.layers
+    rows, answers = judged.manifest.parity[-2:]
+    assert (answers.gate, answers.passed) == ("fp8 answers", True) and rows.metrics["mean_cosine"] < 0.999
+    verify(judged.folder, backend="cpu", precision="fp8").check()
+
+
+def test_answers_that_suffer_keep_layers_in_float_although_the_embeddings_pass(calibration, short_answers, tmp_path):
+    model, processor = attending(1)
+    model.lm_head.weight.mul_(60)
+    options = {"precision": "int8", "calibration": calibration, "engine": False}
+    unasked, asked = (export_model(model, tmp_path / str(a), processor, answers=a, **options) for a in (False, True))
+    assert unasked.variant("int8").quantization.float_layers == 0 < asked.variant("int8").quantization.float_layers
+
+
+def test_an_llm_that_ignores_the_image_vouches_for_nothing(calibration, short_answers, tmp_path):
+    model, processor = attending(0)
+    with pytest.raises(GateError, match="hardly depend on the image"):
+        export_model(model, tmp_path / "b", processor, "fp8", calibration, answers=True)
+    with pytest.raises(VisionBridgeError, match="verify --answers"):
+        export_model(model, tmp_path / "b", processor, answers=True)
 
 
 def test_a_channel_with_outliers_is_smoothed_or_rotated_rather_than_left_in_float(calibration, tmp_path):

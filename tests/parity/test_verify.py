@@ -1,5 +1,7 @@
 """Each planted fault must fail `verify`, at the right stage."""
 
+import copy
+import hashlib
 import json
 import shutil
 from html.parser import HTMLParser
@@ -9,24 +11,26 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
+from faults import FAULTS
 from support import pictures
-from tiny import MODELS
+from tiny import ENCODER, HIDDEN, MODELS
 
 from visionbridge import GateError, VisionBridgeError
+from visionbridge.bench import random_models
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.writing import seal
 from visionbridge.export import export_model
+from visionbridge.export.answers import Tally
 from visionbridge.export.graphs.files import save_variant
 from visionbridge.parity import verification
 from visionbridge.parity import verify as verify_anywhere
-from visionbridge.parity.answers import Tally
 from visionbridge.parity.page import render
 
 IMAGES = pictures((200, 150), (60, 300))
 
 
-def verify(bundle, images=IMAGES, **options):
-    return verify_anywhere(bundle, images, "cpu", **options)
+def verify(bundle, images=IMAGES, max_new_tokens=32, **options):
+    return verify_anywhere(bundle, images, "cpu", max_new_tokens=max_new_tokens, **options)
 
 
 @pytest.fixture
@@ -141,15 +145,45 @@ def test_agreement_and_kl():
     assert tally.means() == {"top1_agreement": 0.5, "kl": pytest.approx(0.2 * np.log(1.5) / 2)}
 
 
-def test_without_the_source_or_torch_only_the_probes_are_checked(tiled, monkeypatch, tmp_path):
-    monkeypatch.setenv("VISIONBRIDGE_CACHE", str(tmp_path))
-    assert "--model" in verify(tiled.bundle, None).notes[0]
-    with pytest.raises(VisionBridgeError, match="--model"):
-        verify(tiled.bundle)
-    monkeypatch.setattr(verification, "missing", lambda extra: ["torch"])
-    report = verify(tiled.bundle, None)
-    assert [gate.gate for gate in report.variants[0].gates] == ["fp32 rows (probes)"]
-    assert "visionbridge[export]" in report.notes[0]
+def test_without_the_source_or_torch_only_the_probes_can_be_checked_and_must_be_asked_for(run, tiled, monkeypatch):
+    monkeypatch.setenv("VISIONBRIDGE_CACHE", "elsewhere")
+    for lacking, fix in ([], "--model"), (["torch"], "visionbridge[export]"):
+        monkeypatch.setattr(verification, "missing", lambda extra, lacking=lacking: lacking)
+        done = run("verify", tiled.bundle)
+        assert (done.code, done.out, fix in done.err, "--probes-only" in done.err) == (2, "", True, True)
+        report = json.loads(run("verify", tiled.bundle, "--probes-only", "--json").out)
+        assert report["passed"] and report["probes_only"]
+        assert [gate["gate"] for gate in report["variants"][0]["gates"]] == ["fp32 rows (probes)"]
+
+
+def test_the_report_says_what_was_compared_and_paints_no_passing_error(tiled, tmp_path):
+    report = verify(tiled.bundle, page=tmp_path / "r.html")
+    data, page = report.to_dict(), Page((tmp_path / "r.html").read_text())
+    assert data["sha256"] == hashlib.sha256((tiled.bundle / "bundle.json").read_bytes()).hexdigest()
+    assert data["versions"]["torch"] == torch.__version__
+    assert [limit["bound"] for limit in data["variants"][0]["gates"][2]["limits"]] == [1e-4, 5e-3]
+    assert all(text in page.text for text in (data["sha256"], f"torch {torch.__version__}", "<= 0.005"))
+
+    def heat():
+        marks = [attributes for tag, attributes in Page(render(report)).tags if tag == "rect"]
+        return max(float(mark["opacity"]) for mark in marks if "style" not in mark)
+
+    assert heat() == 0
+    next(iter(report.variants[0].images[0].token_errors.values()))[0] = 1e-3
+    assert heat() == 0.85
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_subtle_fault_fails_the_fp32_gate(fault, tmp_path):
+    model, processor = random_models.llava(ENCODER, HIDDEN, "siglip", strategy="full")
+    with torch.no_grad():  # a real tower has quiet tokens, which a norm's epsilon matters to
+        for weight in model.model.vision_tower.embeddings.parameters():
+            weight /= 10
+    faulty = copy.deepcopy(model)
+    FAULTS[fault](faulty.model.vision_tower)
+    export_model(faulty, tmp_path / "b", processor, [], engine=False)
+    assert verify(tmp_path / "b", model=faulty, processor=processor).passed
+    assert "fp32 rows: mean_relative_error" in fault_of(verify(tmp_path / "b", model=model, processor=processor))
 
 
 class Page(HTMLParser):

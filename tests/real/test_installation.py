@@ -36,7 +36,8 @@ def test_cpu_alone_encodes_without_torch_and_the_extras_run_the_main_job(route, 
     program = f"import visionbridge as v; e = v.Encoder.load({str(tiled.bundle)!r}); print({PROMPT})"
     expected = eval(PROMPT, {"e": Encoder.load(tiled.bundle)})
     assert run("python", "-c", program).strip() == str(expected)
-    assert "Only the probes" in run("visionbridge", "verify", tiled.bundle)
+    assert "--probes-only" in run("visionbridge", "verify", tiled.bundle, code=2)
+    assert "Only the probes" in run("visionbridge", "verify", tiled.bundle, "--probes-only")
     assert "visionbridge[export]" in run("export-projector", tiled.checkpoint, "--out", "b", code=2)
 
     run("pip", "install", f"visionbridge[cpu,export,rtx] @ {location}")

@@ -60,7 +60,7 @@ typedef struct vb_info {
   size_t deepstack;           /* Layers of DeepStack rows. */
   size_t position_axes;       /* 1, or 3 for M-RoPE. */
   float embedding_scale;      /* What the LLM multiplies its table's rows by. */
-  int32_t add_special_tokens; /* Whether to tokenize vb_expand_prompt's text with them. */
+  int32_t add_special_tokens; /* vb_needs_special_tokens, for a text that lacks the tokenizer's first token. */
   int32_t reads_instruction;
 } vb_info;
 
@@ -111,6 +111,8 @@ VB_API vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* 
 /* A chat template's text with each marker expanded, and with whatever else the model's processor adds. */
 VB_API vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const vb_shape* shapes, size_t count,
                                   char* text, size_t capacity, size_t* needed);
+/* Whether to tokenize vb_expand_prompt's text with special tokens: not if a chat template has written the first. */
+VB_API vb_status vb_needs_special_tokens(const vb_encoder* encoder, const char* text, int32_t* needs);
 
 typedef enum vb_dtype { VB_FLOAT32 = 0, VB_FLOAT16, VB_BFLOAT16 } vb_dtype;
 

@@ -106,6 +106,12 @@ class Encoder {
     });
   }
 
+  bool needs_special_tokens(const std::string& expanded) const {
+    int32_t needs = 0;
+    check(vb_needs_special_tokens(get(), expanded.c_str(), &needs));
+    return needs;
+  }
+
   // `embeddings`, [ids, hidden_size], already holds the text's.
   Extras stitch(const std::vector<int64_t>& ids, const Features& features, float* embeddings, size_t capacity) const {
     Extras extras{std::vector<int64_t>(info_.position_axes * ids.size()), std::vector<int64_t>(ids.size()),

@@ -86,8 +86,8 @@ class Objective:
         return loss, int((labels != _IGNORED).sum())
 
     def _ids(self, caption: Caption, rows: int) -> tuple[list[int], list[int]]:
-        text, special = chat_text(self._tokenizer, self._text, False, caption.question, 1)
-        asked = self._prompter(text, [ImageFeatures(np.empty((rows, 0)))], "left", special).input_ids[0].tolist()
+        text = chat_text(self._tokenizer, self._text, False, caption.question, 1)
+        asked = self._prompter(text, [ImageFeatures(np.empty((rows, 0)))], "left", None).input_ids[0].tolist()
         answer = self._tokenizer(caption.answer, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         answer += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         if self._text.placeholder_id in answer:

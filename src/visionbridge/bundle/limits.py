@@ -81,4 +81,6 @@ def has_margin(result: GateResult, share: float) -> bool:
 
 
 def describe(metric: str, value: float) -> str:
-    return f"{value:.6f}" if "cosine" in metric else f"{value:.3g}"
+    if "cosine" in metric:
+        return f"{value:.6f}"
+    return f"{value:.0f}" if value.is_integer() else f"{value:.3g}"

@@ -1,129 +1,132 @@
-"""Merges a PEFT adapter into one half of a model. PEFT itself needs the whole, which is never loaded."""
+"""Has PEFT merge an adapter into a model. The half of the model that is not needed stays on the meta device."""
 
-import json
-import re
-from collections.abc import Callable, Collection, Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoTokenizer, PreTrainedModel
 
+from visionbridge.checkpoints.adapter_names import PREFIX, fit, in_todays_form
 from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
+from visionbridge.checkpoints.names import aliases
 from visionbridge.checkpoints.weights import read_weights
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import UnavailableError, VisionBridgeError, summary
 
-# Parts of a weight's name that PEFT adds, or that differ between versions of transformers.
-_NOISE = {"base_model", "model", "vision_model", "base_layer", "modules_to_save", "default"}
-_LORA = re.compile(r"(.*?)\.?lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
-_TOWER_TOPS = {
-    *("vision_tower", "mm_projector", "multi_modal_projector", "projector", "llama_proj"),
-    *("vision_model", "timm_model", "encoder", "embeddings", "qformer"),
-}
-_UNSUPPORTED = "layer_replication", "use_qalora", "alora_invocation_tokens", "arrow_config", "use_bdlora"
-# These change the base weights as they start, so the adapter alone does not describe the result.
-_REBASING = "pissa", "olora", "corda", "loftq", "lora_ga"
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _NOISE)
-
-
-def is_tower_key(key: str, tower_modules: Collection[str] = ()) -> bool:
-    """`tower_modules` are the base model's. With none, the key may be from LLaVA's own code, or an encoder's alone."""
-    top = next(part for part in key.split(".") if part not in ("base_model", "model"))
-    if tower_modules:
-        return top in tower_modules or top == "mm_projector"
-    return top in _TOWER_TOPS or key.startswith("base_model.model.layers.")
-
-
-def family_name(key: str) -> str:
-    """From LLaVA's own names to transformers'."""
-    key = re.sub(
-        r"mm_projector\.([02])\.", lambda found: f"multi_modal_projector.linear_{int(found[1]) // 2 + 1}.", key
-    )
-    return key.replace("vision_tower.vision_tower.", "vision_tower.")
+# These change the base weights as training starts, at random or from data, so loading cannot repeat them.
+_UNREPEATABLE = "pissa_niter", "corda", "loftq", "lora_ga"
 
 
 @dataclass(frozen=True)
 class Adapter:
-    location: str
-    config: Mapping[str, Any]
+    source: Checkpoint
+    config: Any
+    """PEFT's."""
     weights: Mapping[str, Tensor]
+    name_in_model: Callable[[str], str | None] = str
+    """Gives None for a key that is not meant for the model at hand."""
 
     @classmethod
     def read(cls, source: Checkpoint) -> "Adapter":
+        try:
+            from peft import PeftConfig
+        except ImportError as error:
+            raise UnavailableError("An adapter needs peft. Run: pip install 'visionbridge[export]'") from error
+
         path = source.file(ADAPTER_CONFIG)
         file = source.file("adapter_model.safetensors") or source.file("adapter_model.bin")
         if path is None or file is None:
             raise VisionBridgeError(f"{source.location} is not a PEFT adapter: it has no adapter_model.safetensors.")
         with source.reading(ADAPTER_CONFIG):
-            config = dict(json.loads(path.read_bytes()))
-        refused = [name for name in _UNSUPPORTED if config.get(name)]
-        refused += ["peft_type"] * (config.get("peft_type") != "LORA")
-        refused += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(_REBASING)
-        if refused:
+            config: Any = PeftConfig.from_pretrained(str(path.parent))
+        if config.is_prompt_learning or config.is_adaption_prompt:
             raise VisionBridgeError(
-                f"The adapter's {refused[0]}={config.get(refused[0])!r} is not supported. "
-                "Merge it with PEFT's merge_and_unload, and export the result."
+                f"The adapter's peft_type={config.peft_type.value!r} changes no weight, so it cannot be merged. "
+                "Export its base model, and load the adapter into the LLM with PEFT."
+            )
+        if (start := str(getattr(config, "init_lora_weights", ""))).lower().startswith(_UNREPEATABLE):
+            raise VisionBridgeError(
+                f"The adapter's init_lora_weights={start!r} changed the base weights in a way that loading cannot "
+                "repeat. Merge it where it was trained, with PEFT's merge_and_unload, and export the result."
             )
         rest = source.file("non_lora_trainables.bin")  # where LLaVA keeps its fine-tuned projector
-        return cls(source.location, config, read_weights(file) | (read_weights(rest) if rest else {}))
+        return cls(source, config, in_todays_form(read_weights(file) | (read_weights(rest) if rest else {})))
+
+    def changes(self, module: str) -> bool:
+        """Whether it has weights for a module whose name ends as this one's does."""
+        return any(f".{module.rpartition('.')[2]}." in f".{key}" for key in self.weights)
 
     @torch.no_grad()
-    def merge(self, model: nn.Module, name_in_model: Callable[[str], str | None]) -> None:
-        """`name_in_model` gives None for a key of the other half."""
-        parameters = {plain_name(name): x for name, x in model.named_parameters(remove_duplicate=False)}
-        factors: dict[tuple[str, str], dict[str, Tensor]] = {}
-        for key, tensor in self.weights.items():
-            if (name := name_in_model(key)) is None:
-                continue
-            if lora := _LORA.fullmatch(name):
-                module = key.rpartition(".lora_")[0]
-                factors.setdefault((f"{lora[1]}.weight".lstrip("."), module), {})[lora[2]] = tensor.float()
-            else:
-                self._set(self._find(parameters, name, key), key, tensor)
-        for (name, module), parts in factors.items():
-            parameter = self._find(parameters, name, module)
+    def merge(self, model: nn.Module) -> None:
+        """In place. Merging would round a quantized model's weights again, so that keeps PEFT's layers instead."""
+        if not any(map(self.name_in_model, self.weights)):
+            return
+        # PEFT warns of each weight on the meta device, and draws initial values that are then replaced.
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
             try:
-                value = self._adapted(parameter.float(), module, parts)
-            except (RuntimeError, KeyError):
-                value = torch.empty(0)
-            self._set(parameter, module, value)
+                adapted = self._load(model)
+                if not getattr(model, "is_quantized", False):
+                    _untie_targets(model)
+                    adapted.merge_and_unload()
+            except VisionBridgeError as error:
+                raise VisionBridgeError(f"Cannot merge the adapter {self.source.location}: {error}") from error
+            except Exception as error:  # PEFT raises every kind
+                cause = summary(error, -1 if "size mismatch" in str(error) else 0).rstrip(".")
+                raise VisionBridgeError(
+                    f"Cannot merge the adapter {self.source.location}: {cause}. Check that this is its base model, "
+                    "or export the result of PEFT's merge_and_unload."
+                ) from error
+        model.eval()
 
-    def tuned_table(self, module: str, stored: Callable[[], Tensor]) -> Tensor | None:
-        """The LLM's embedding table, whose module has this last name, if the adapter changes it."""
-        names = {key: key.rpartition(f".{module}.")[2] for key in self.weights if f".{module}." in key}
-        names = {key: name for key, name in names.items() if not is_tower_key(key)}
-        if not names:
-            return None
-        saved = [self.weights[key] for key, name in names.items() if plain_name(name) == "weight"]
-        table = nn.Embedding.from_pretrained((saved[0] if saved else stored()).float().clone())
-        self.merge(table, names.get)
-        return table.weight
+    def _load(self, model: nn.Module) -> Any:
+        import peft
 
-    def _find(self, parameters: Mapping[str, Tensor], name: str, key: str) -> Tensor:
-        if (parameter := parameters.get(plain_name(name))) is None or not parameter.is_floating_point():
-            raise VisionBridgeError(f"The adapter {self.location} has {key}, which matches no weight of the model.")
-        return parameter
+        config, weights = fit(self.config, self.weights, model, self.name_in_model)
+        if isinstance(model, PreTrainedModel) and model.can_generate():
+            self._resize_table(model, weights)
+        adapted = peft.PeftModel(model, config)
+        result: Any = peft.set_peft_model_state_dict(adapted, weights)
+        own = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type].prefix
+        trained = {name for name, _ in adapted.named_parameters() if f".{own}" in name}
+        if lacking := trained.intersection(result.missing_keys):
+            raise VisionBridgeError(f"it lacks {len(lacking)} weights, such as {min(lacking)}. Save it again.")
+        # The trained tokens of a tied head may have been saved again under its name.
+        if surplus := [key for key in result.unexpected_keys if ".token_adapter." not in key]:
+            raise VisionBridgeError(f"its config has no place for {len(surplus)} weights, such as {min(surplus)}.")
+        return adapted
 
-    def _set(self, parameter: Tensor, key: str, value: Tensor) -> None:
-        if value.shape != parameter.shape:
-            raise VisionBridgeError(
-                f"In the adapter {self.location}, {key} does not fit a {list(parameter.shape)} weight."
+    def _resize_table(self, model: Any, weights: Mapping[str, Tensor]) -> None:
+        """To the size that it had in training: that of the saved table, or else of the adapter's own tokenizer."""
+        table = model.get_input_embeddings()
+        size = len(table.weight)
+        ends = [name for name, module in model.named_modules() if module in (table, model.get_output_embeddings())]
+        axes = {"weight": 0, "base_layer.weight": 0, "token_adapter.base_layer.weight": 0}
+        axes |= {"lora_B.weight": 0, "lora_embedding_A": 1}
+        keys = {f"{PREFIX}{name}.{part}": axis for name in ends for part, axis in axes.items()}
+        if saved := [weights[key].shape[axis] for key, axis in keys.items() if key in weights]:
+            wanted = saved[0]
+        elif self.source.has_tokenizer:
+            # Idefics keeps the embeddings of its added tokens in a second table.
+            words = len(self.source.load(AutoTokenizer, "the tokenizer")) - getattr(
+                table, "num_additional_embeddings", 0
             )
-        parameter.copy_(value)
+            wanted = max(size, words)
+        else:
+            wanted = size
+        if wanted != size:
+            whole = not any(model.get_submodule(name).weight.is_meta for name in ends)
+            model.resize_token_embeddings(wanted, mean_resizing=whole)
 
-    def _adapted(self, weight: Tensor, module: str, parts: Mapping[str, Tensor]) -> Tensor:
-        prefix = "embedding_" * ("embedding_A" in parts)
-        down, up = parts[f"{prefix}A"], parts[f"{prefix}B"]
-        patterns = self.config.get("alpha_pattern") or {}
-        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        scale = next(alphas, self.config["lora_alpha"]) / len(down) ** (0.5 if self.config.get("use_rslora") else 1)
-        flipped = bool(prefix or self.config.get("fan_in_fan_out"))
-        weight = weight.T if flipped else weight
-        weight = weight + scale * (up.flatten(1) @ down.flatten(1)).unflatten(1, weight.shape[1:])
-        if "magnitude_vector" in parts:  # DoRA
-            gain = parts["magnitude_vector"].flatten() / weight.flatten(1).norm(dim=1)
-            weight = weight * gain.reshape(-1, *[1] * (weight.ndim - 1))
-        return weight.T if flipped else weight
+
+def _untie_targets(model: nn.Module) -> None:
+    """An adapter on a table does not change the head that is tied to it, but merging into their one weight would."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers: list[Any] = [module.get_base_layer() for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    for layer in layers:
+        if id(getattr(layer, "weight", None)) in tables and len(aliases(model, layer.weight)) > 1:
+            layer.weight = nn.Parameter(layer.weight.clone())

@@ -1,44 +1,60 @@
 """A few rows of an LLM's embedding table, as any adapter leaves them, by which a bundle knows its LLM."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.checkpoints.adapters import Adapter
+from visionbridge.checkpoints.names import aliases
 from visionbridge.checkpoints.tensors import Tensors
 from visionbridge.errors import VisionBridgeError
 
 _SAMPLED_ROWS = 16
+Table = Callable[[Sequence[int] | None], Tensor]
+"""Reads these rows of an embedding table, or with `None` all of them."""
 
 
-def sample_stored(tensors: Tensors, empty: Any, taken: Collection[str], adapter: Adapter | None) -> EmbeddingSample:
-    """`empty` is the model with no weights, and `taken` the tensors that are its tower's."""
-    leaf, ids = _table_name(empty), _sampled_ids(empty.get_input_embeddings().num_embeddings)
-    stored = [name for name in tensors.shards if f".{name}".endswith(f".{leaf}.weight") and name not in taken]
-    if not stored:
-        raise VisionBridgeError(f"The checkpoint lacks the LLM's embedding table, {leaf}.weight.")
-    tuned = None if adapter is None else adapter.tuned_table(leaf, lambda: tensors.read(stored[:1])[stored[0]])
-    rows = tensors.read_rows(stored[0], ids.tolist()) if tuned is None else tuned[ids.tolist()]
+def stored_table(tensors: Tensors, empty: Any, stored_as: Mapping[str, str]) -> Table:
+    """`empty` is the model with no weights, and `stored_as` maps its tensors' names to those in the files."""
+    names = aliases(empty, empty.get_input_embeddings().weight)
+    # A table that is tied to the head may have been saved under either name.
+    names.sort(key=lambda name: empty.get_submodule(name.rpartition(".")[0]) is empty.get_output_embeddings())
+    stored = next((stored_as[name] for name in names if name in stored_as), None)
+    if stored is None or not tensors.read_rows(stored, [0]).is_floating_point():
+        raise VisionBridgeError(
+            f"The checkpoint lacks the LLM's embedding table, {names[0]}, or has it quantized. "
+            "Export from the checkpoint that it was made from."
+        )
+    return partial(tensors.read_rows, stored)
+
+
+def loaded_table(model: Any) -> Table:
+    weight = model.get_input_embeddings().weight.detach()
+    return lambda rows: (weight if rows is None else weight[list(rows)]).cpu()
+
+
+def merge_and_sample(empty: Any, table: Table, adapter: Adapter | None) -> EmbeddingSample:
+    """Merges any adapter into `empty`, a model whose LLM has no weights. All of its table is read only if need be."""
+    weight = empty.get_input_embeddings().weight
+    ids = _sampled_ids(len(weight))
+    if adapter is not None:
+        owners = [name.rpartition(".")[0] for name in aliases(empty, weight)]
+        if any(adapter.changes(owner) for owner in owners):
+            weight = nn.Parameter(table(None).float().clone())
+            for owner in owners:
+                empty.get_submodule(owner).weight = weight
+        adapter.merge(empty)
+        weight = empty.get_input_embeddings().weight.detach()
+    rows = table(ids.tolist()) if weight.is_meta else weight[ids.tolist()]
     return EmbeddingSample(ids, rows.float().numpy())
-
-
-def sample_loaded(model: Any, adapter: Adapter | None) -> EmbeddingSample:
-    table = model.get_input_embeddings().weight.detach()
-    if adapter is not None and (tuned := adapter.tuned_table(_table_name(model), table.cpu)) is not None:
-        table = tuned
-    ids = _sampled_ids(len(table))
-    return EmbeddingSample(ids, table[ids.tolist()].float().cpu().numpy())
 
 
 def scale_of(model: Any) -> float:
     return float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
-
-
-def _table_name(model: Any) -> str:
-    table = model.get_input_embeddings()
-    return str(next(name for name, module in model.named_modules() if module is table).rpartition(".")[2])
 
 
 def _sampled_ids(vocabulary: int) -> np.ndarray:

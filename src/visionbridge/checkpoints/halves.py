@@ -1,8 +1,10 @@
 """Loads the tower without the LLM, or the LLM without the tower."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +12,13 @@ import transformers
 
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.checkpoints import embeddings
+from visionbridge.checkpoints.adapter_names import is_tower_key
 from visionbridge.checkpoints.adapters import Adapter
-from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
+from visionbridge.checkpoints.names import renamer, top_module
 from visionbridge.checkpoints.tensors import Tensors
 from visionbridge.errors import VisionBridgeError
+from visionbridge.progress import log
 
 
 class Tower(NamedTuple):
@@ -21,77 +26,135 @@ class Tower(NamedTuple):
     """The base model in float32, with only the tower's submodules."""
     embedding: EmbeddingSample
     embedding_scale: float
+    missing: Collection[str] = ()
+    """Weights that the checkpoint lacks. They are filled with NaN, so that any result that needs one shows it."""
 
 
 def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
-    """`adapter` is applied only to the sample of the embedding table."""
     config, tensors = checkpoint.config(), Tensors(checkpoint)
     if hasattr(config, "quantization_config"):
         del config.quantization_config  # as a rule only the LLM is quantized; a quantized tower is refused below
-    names = [name for name in tensors.shards if _within(name, modules)]
-    state = tensors.read(names)
-    if packed := [name for name, tensor in state.items() if tensor.element_size() == 1]:
-        raise VisionBridgeError(f"The tower is quantized ({packed[0]}). Export from the checkpoint it was made from.")
     with checkpoint.reading("the tower"), _quiet():
         whole = _empty(config)
-        model, report = _keeping(type(whole.base_model), lambda name: name in modules).from_pretrained(
+        rename = renamer(whole)
+        names = {stored: rename(stored) for stored in tensors.shards}
+        state = tensors.read(stored for stored, name in names.items() if top_module(whole, name) in modules)
+        _refuse_quantized(state)
+        model, report = _keeping(type(whole), lambda name: name in modules).from_pretrained(
             None,
             config=config,
             state_dict=state,
             dtype=torch.float32,
-            attn_implementation="sdpa",
+            attn_implementation=None,  # SDPA for each part that has it, whatever the checkpoint was trained with
+            ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
         )
-    _refuse(checkpoint, "lacks", report["missing_keys"])
-    _refuse(checkpoint, "has no place in its model for", report["unexpected_keys"])
-
-    return Tower(model.eval(), embeddings.sample_stored(tensors, whole, state, adapter), embeddings.scale_of(whole))
-
-
-def sample_embedding(checkpoint: Checkpoint, adapter: Adapter | None) -> tuple[EmbeddingSample, float]:
-    """A few rows of an LLM's embedding table, and what it multiplies them by. Nothing else is read."""
-    with checkpoint.reading("the language model"), _quiet():
-        whole = _empty(checkpoint.config())
-    return embeddings.sample_stored(Tensors(checkpoint), whole, (), adapter), embeddings.scale_of(whole)
-
-
-def _empty(config: Any) -> Any:
-    with torch.device("meta"):
-        return _class_of(config)._from_config(copy.deepcopy(config))
-
-
-def _class_of(config: Any) -> Any:
-    for mapping in (
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-    ):
-        if type(config) in mapping:
-            return mapping[type(config)]
-    raise VisionBridgeError(f"A {config.model_type} model does not generate text.")
+    if report["mismatched_keys"]:
+        name, stored, wanted = min(report["mismatched_keys"])
+        raise VisionBridgeError(
+            f"In {checkpoint.location}, {name} has the shape {list(stored)}, and config.json gives it {list(wanted)}. "
+            "Use the config that these weights were saved with."
+        )
+    _pass_over(checkpoint, report["unexpected_keys"])
+    for name in report["missing_keys"]:
+        model.get_parameter_or_buffer(name).data.fill_(math.nan)
+    table = embeddings.stored_table(tensors, whole, {name: stored for stored, name in names.items()})
+    return _adapted(model.base_model.eval(), whole, table, adapter)._replace(missing=report["missing_keys"])
 
 
 def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
     """What `load_tower` gives, from a loaded model, which is left as it is."""
     base = model.base_model
     dropped = {id(child): None for name, child in base.named_children() if name not in modules}
-    tower = copy.deepcopy(base, dropped).to("cpu").float().eval()
-    for module in tower.modules():
-        if isinstance(getattr(module, "config", None), transformers.PreTrainedConfig):
-            module.config._attn_implementation = "sdpa"
-    return Tower(tower, embeddings.sample_loaded(model, adapter), embeddings.scale_of(model))
+    tower = copy.deepcopy(base, dropped)
+    _refuse_quantized(tower.state_dict())
+    # Not the model's own methods, which refuse as soon as its LLM is quantized.
+    torch.nn.Module.float(torch.nn.Module.cpu(tower)).eval()
+    with _quiet():
+        for part in filter(lambda part: isinstance(part, transformers.PreTrainedModel), tower.children()):
+            part.set_attn_implementation("sdpa")
+        return _adapted(tower, _empty(model.config), embeddings.loaded_table(model), adapter)
 
 
-def load_llm(checkpoint: Checkpoint, tower_modules: Collection[str], dtype: Any) -> Any:
+def _adapted(tower: Any, empty: Any, table: embeddings.Table, adapter: Adapter | None) -> Tower:
+    """An adapter is for the whole model, so the tower's parts are put into an empty one while it is merged."""
+    for name, part in [*tower.named_children(), *tower.named_parameters(recurse=False)]:
+        setattr(empty.base_model, name, part)
+    return Tower(tower, embeddings.merge_and_sample(empty, table, adapter), embeddings.scale_of(empty))
+
+
+def _refuse_quantized(state: Mapping[str, torch.Tensor]) -> None:
+    # Tables of positions are in int64. AWQ and GPTQ pack weights into int32, and the others take a byte or less.
+    if packed := [name for name, x in state.items() if x.element_size() == 1 or x.dtype == torch.int32]:
+        raise VisionBridgeError(f"The tower is quantized ({packed[0]}). Export from the checkpoint it was made from.")
+
+
+def _pass_over(checkpoint: Checkpoint, surplus: Collection[str]) -> None:
+    """As transformers does, unless they show that the weights which were loaded are not the trained ones."""
+    if unmerged := [name for name in surplus if "lora_" in name or ".base_layer." in name]:
+        raise VisionBridgeError(
+            f"{checkpoint.location} has no place in its model for {min(unmerged)}, since it was saved with PEFT's "
+            "layers in it. Save the result of merge_and_unload instead."
+        )
+    if surplus:
+        log.warning("The tower does not use %d of the checkpoint's weights, such as %s.", len(surplus), min(surplus))
+
+
+def sample_embedding(checkpoint: Checkpoint, adapter: Adapter | None) -> tuple[EmbeddingSample, float]:
+    """A few rows of an LLM's embedding table, and what it multiplies them by. Nothing else is read."""
+    tensors = Tensors(checkpoint)
+    with checkpoint.reading("the language model"), _quiet():
+        whole = _empty(checkpoint.config())
+        rename = renamer(whole)
+    table = embeddings.stored_table(tensors, whole, {rename(stored): stored for stored in tensors.shards})
+    adapter = adapter and _for_llm(adapter, ())
+    return embeddings.merge_and_sample(whole, table, adapter), embeddings.scale_of(whole)
+
+
+def _for_llm(adapter: Adapter, tower_modules: tuple[str, ...]) -> Adapter:
+    return replace(adapter, name_in_model=lambda key: None if is_tower_key(key, tower_modules) else key)
+
+
+def _empty(config: Any) -> Any:
+    with torch.device("meta"):
+        return _auto_class(config).from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation=None)
+
+
+def _auto_class(config: Any) -> Any:
+    for mapping, auto in (
+        (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),
+    ):
+        if type(config) in mapping:
+            return auto
+    raise VisionBridgeError(f"A {config.model_type} model does not generate text.")
+
+
+def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any, adapter: Adapter | None = None) -> Any:
     """A model that generates from `inputs_embeds`: a vision-language model less its tower, or a plain LLM."""
     config = checkpoint.config()
     loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if multimodal := type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         loader = _keeping(whole, lambda name: name not in tower_modules)
+    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
+    if checkpoint.file(ADAPTER_CONFIG):
+        # transformers would load the adapter in this folder by itself, into a model that lacks half of its targets.
+        options["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        adapter = adapter or Adapter.read(checkpoint)
     with _quiet():
-        model, report = checkpoint.load(loader, "the language model", dtype=dtype, output_loading_info=True)
-    _refuse(checkpoint, "lacks", report["missing_keys"])
+        model, report = checkpoint.load(loader, "the language model", **options)
+        refuse_missing(checkpoint, report["missing_keys"])
+        if adapter is not None and multimodal and tower_modules:
+            lent = {name: part for name, part in _empty(config).base_model.named_children() if name in tower_modules}
+            for name, part in lent.items():
+                setattr(model.base_model, name, part)
+            adapter.merge(model)
+            for name in lent:
+                setattr(model.base_model, name, None)
+        elif adapter is not None:
+            _for_llm(adapter, tower_modules).merge(model)
     return model.eval()
 
 
@@ -99,7 +162,7 @@ def load_whole(checkpoint: Checkpoint, loader: Any, what: str, **options: Any) -
     """In float32. Only a pooling head may be missing."""
     with _quiet():
         model, report = checkpoint.load(loader, what, dtype=torch.float32, output_loading_info=True, **options)
-    _refuse(checkpoint, "lacks", [name for name in report["missing_keys"] if not name.startswith("pooler.")])
+    refuse_missing(checkpoint, [name for name in report["missing_keys"] if not name.startswith("pooler.")])
     return model.eval()
 
 
@@ -112,29 +175,29 @@ def context_of(config: Any) -> int | None:
     return length
 
 
-def _within(tensor: str, modules: Collection[str]) -> bool:
-    return tensor.removeprefix("model.").partition(".")[0] in modules
-
-
 def _keeping(model_class: Any, keep: Callable[[str], bool]) -> Any:
     """A subclass that drops submodules while they are still empty, so that transformers loads only the rest."""
 
     def initialize(self: Any, config: Any) -> None:
         model_class.__init__(self, config)
-        for name, _ in list(self.base_model.named_children()):
-            if not keep(name):
-                setattr(self.base_model, name, None)
-                tied = self.all_tied_weights_keys
-                for key in [key for key in tied if _within(key, [name])]:
-                    del tied[key]
+        for owner in self.base_model, self:
+            for name, child in list(owner.named_children()):
+                if child is not self.base_model and not keep(name):
+                    setattr(owner, name, None)
+        tied = self.all_tied_weights_keys
+        for key in [key for key in tied if not keep(top_module(self, key))]:
+            del tied[key]
 
     # transformers finds a model's renamings of old checkpoints, and its source file, by these two names.
     return type(model_class.__name__, (model_class,), {"__init__": initialize, "__module__": model_class.__module__})
 
 
-def _refuse(checkpoint: Checkpoint, problem: str, names: Collection[str]) -> None:
+def refuse_missing(checkpoint: Checkpoint, names: Collection[str]) -> None:
     if names:
-        raise VisionBridgeError(f"{checkpoint.location} {problem} {len(names)} weights, such as {min(names)}.")
+        raise VisionBridgeError(
+            f"{checkpoint.location} lacks {len(names)} weights, such as {min(names)}, which transformers would fill "
+            "at random. Save the whole model with save_pretrained."
+        )
 
 
 @contextmanager

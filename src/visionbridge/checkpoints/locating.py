@@ -1,6 +1,7 @@
 """Where a checkpoint's files are: in a folder, or on the hub."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,14 @@ from visionbridge.environment import cache_dir
 from visionbridge.errors import NoSourceError, VisionBridgeError, summary
 
 ADAPTER_CONFIG = "adapter_config.json"
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"
+# The files by which each kind of folder is known, and what it is called.
+_KINDS = {
+    "model": (("config.json",), "a transformers model"),
+    "adapter": ((ADAPTER_CONFIG,), "a PEFT adapter"),
+    "model or adapter": (("config.json", ADAPTER_CONFIG), "a transformers model"),
+    "processor": (("processor_config.json", "preprocessor_config.json"), "a transformers processor"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,38 +40,42 @@ class Checkpoint:
 
     @classmethod
     def find(
-        cls, model: PathLike, revision: str | None = None, trust_remote_code: bool = False, config: str = "config.json"
+        cls, model: PathLike, revision: str | None = None, trust_remote_code: bool = False, kind: str = "model"
     ) -> "Checkpoint":
-        name = os.fspath(model)
+        name, (files, title) = os.fspath(model), _KINDS[kind]
         if Path(name).is_dir():
-            if not (Path(name) / config).is_file():
-                kind = "a transformers model" if config == "config.json" else "a PEFT adapter"
+            if not any((Path(name) / file).is_file() for file in files):
                 hint = " Name it with --adapter, beside its base model." * (Path(name) / ADAPTER_CONFIG).is_file()
-                raise VisionBridgeError(f"The folder {name} is not {kind}: it has no {config}.{hint}")
+                raise VisionBridgeError(f"The folder {name} is not {title}: it has no {files[0]}.{hint}")
             return cls(str(Path(name).resolve()), None, trust_remote_code)
         try:
-            path = hf_hub_download(name, config, revision=revision)
+            return cls(name, _commit(name, revision, files), trust_remote_code)
         except Exception as error:  # the hub, HTTP and the file system each have their own
             raise VisionBridgeError(
-                f"Unknown model {name!r}: it is not a folder, and the hub did not give its {config} ({summary(error)})"
+                f"Unknown model {name!r}: it is not a folder, and the hub did not give its {files[0]} "
+                f"({summary(error)})"
             ) from error
-        return cls(name, Path(path).parent.name, trust_remote_code)
 
     @classmethod
     def of(
         cls, bundle: Bundle, instead: PathLike | None, option: str, trust_remote_code: bool = False, part: str = ""
     ) -> "Checkpoint":
         """The checkpoint that a bundle, or a part of it, came from, unless the user named one `instead`."""
-        origin, config = _origin(bundle, part), ADAPTER_CONFIG if part == "adapter" else "config.json"
-        if instead is None and origin.kind == "hub":
-            return cls.find(origin.name, origin.revision, trust_remote_code, config)
-        return cls.find(instead or locate_part(bundle, part, option), None, trust_remote_code, config)
+        kind = part if part in _KINDS else "model"
+        if instead is None and (origin := _origin(bundle, part)).kind == "hub":
+            return cls.find(origin.name, origin.revision, trust_remote_code, kind)
+        return cls.find(instead or locate_part(bundle, part, option), None, trust_remote_code, kind)
 
     @classmethod
     def adapter_of(cls, bundle: Bundle, instead: PathLike | None) -> "Checkpoint | None":
-        if "adapter" not in bundle.manifest.source.parts:
-            return None if instead is None else cls.find(instead, config=ADAPTER_CONFIG)
+        if instead is None and "adapter" not in bundle.manifest.source.parts:
+            return None
         return cls.of(bundle, instead, "--adapter", part="adapter")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Without one of these files transformers makes a tokenizer that has no words, and raises nothing."""
+        return any(map(self.file, _VOCABULARIES))
 
     @property
     def is_folder(self) -> bool:
@@ -96,11 +109,24 @@ class Checkpoint:
                 self.location, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
 
-    def model_type(self) -> str:
-        """Read without building the config, which may need the checkpoint's own code."""
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.file(name)
+        with self.reading(name):
+            return {} if path is None else dict(json.loads(path.read_bytes()))
+
+    def settings(self) -> dict[str, Any]:
+        """config.json, read without building the config, which may need the checkpoint's own code."""
         with self.reading("config.json"):
-            config = PreTrainedConfig.get_config_dict(self.location, revision=self.revision)[0]
-        return str(config.get("model_type", "timm_wrapper" if "pretrained_cfg" in config else None))
+            return dict(PreTrainedConfig.get_config_dict(self.location, revision=self.revision)[0])
+
+    def model_type(self) -> str:
+        config = self.settings()
+        if not (kind := config.get("model_type", "timm_wrapper" * ("pretrained_cfg" in config))):
+            raise VisionBridgeError(
+                f"The config.json of {self.location} has no model_type, so transformers cannot load it."
+            )
+        return str(kind)
 
     def config(self) -> Any:
         return self.load(AutoConfig, "config.json")
@@ -116,6 +142,16 @@ class Checkpoint:
             if "trust_remote_code" in str(error):
                 cause = "it needs the checkpoint's own code. Pass --trust-remote-code if you trust that."
             raise VisionBridgeError(f"Cannot load {what} of {self.location}: {cause}") from error
+
+
+def _commit(name: str, revision: str | None, files: tuple[str, ...]) -> str:
+    """The commit on the hub that has the first of these files, or else one of the others."""
+    try:
+        return Path(hf_hub_download(name, files[0], revision=revision)).parent.name
+    except EntryNotFoundError:
+        if len(files) == 1:
+            raise
+        return _commit(name, revision, files[1:])
 
 
 def remember(bundle: Bundle, part: str, path: PathLike) -> None:

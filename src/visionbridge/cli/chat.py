@@ -9,11 +9,13 @@ from visionbridge.cli.options import (
     BundlePath,
     Device,
     Llm,
+    MaxNewTokens,
     MaxTokens,
     Precision,
     Reduction,
     TrustRemoteCode,
 )
+from visionbridge.defaults import MAX_NEW_TOKENS
 from visionbridge.environment import require
 from visionbridge.progress import showing, task
 
@@ -24,7 +26,7 @@ def chat(
     prompt: Annotated[str, Option(metavar="TEXT", help="The question.")],
     llm: Llm = None,
     adapter: Adapter = None,
-    max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest answer.")] = 256,
+    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
     max_tokens: MaxTokens = None,
     reduction: Reduction = "resize",
     backend: Backend = "auto",

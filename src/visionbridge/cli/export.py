@@ -11,10 +11,14 @@ from visionbridge.progress import showing, task
 
 def export(
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to write.")],
-    model: Annotated[str | None, Argument(metavar="[MODEL]", help="A hub id or a folder.")] = None,
+    model: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="A hub id or a folder, of a model or an adapter.")
+    ] = None,
     precision: Annotated[str, Option(metavar="LIST", help="Beside fp32: any of fp16, bf16, int8, fp8.")] = "fp16",
     calibration: Annotated[Path | None, Option(metavar="DIR", help="Typical images, for int8 and fp8.")] = None,
+    answers: Annotated[bool, Option("--answers", help="Load the LLM, and judge int8 and fp8 by its answers.")] = False,
     processor: options.Processor = None,
+    processor_from: options.ProcessorFrom = None,
     adapter: options.Adapter = None,
     revision: Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit on the hub.")] = None,
     encoder: options.VisionEncoder = None,
@@ -22,7 +26,7 @@ def export(
     llm: Annotated[str | None, Option(metavar="MODEL", help="The language model that --projector feeds.")] = None,
     feature_layer: options.FeatureLayer = None,
     class_token: options.ClassToken = False,
-    activation: Annotated[str | None, Option(metavar="NAME", help="An MLP projector's, if it is not gelu.")] = None,
+    activation: Annotated[str | None, Option(metavar="NAME", help="An MLP's, if its files do not say.")] = None,
     no_engine: Annotated[bool, Option("--no-engine", help="Build no TensorRT engine.")] = False,
     force: Annotated[bool, Option("--force", help="Replace the bundle at --out.")] = False,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -39,13 +43,16 @@ def export(
     settings["activation"] = activation
     if model is not None and any(value is not None for value in (encoder, projector, llm, *settings.values())):
         raise VisionBridgeError("Name either a MODEL, or --encoder, --projector and --llm with their settings.")
-    if model is None and (projector is None or revision is not None):
-        raise VisionBridgeError("Name a MODEL, with any --revision; or a --projector, with its --encoder and --llm.")
+    if model is None and (projector is None or revision is not None or processor_from is not None):
+        raise VisionBridgeError(
+            "Name a MODEL, with any --revision or --processor-from; or a --projector, with its --encoder and --llm."
+        )
     common: dict[str, Any] = {
         "precision": precision,
         "calibration": calibration,
         "processor_overrides": options.overrides_of(processor),
         "adapter": adapter,
+        "answers": answers,
         "trust_remote_code": trust_remote_code,
         "engine": not no_engine,
         "force": force,
@@ -54,7 +61,7 @@ def export(
         with task("Importing PyTorch"):
             from visionbridge.export import export_model, export_parts
         if projector is None:
-            bundle = export_model(model, out, revision=revision, **common)
+            bundle = export_model(model, out, processor_from, revision=revision, **common)
         else:
             bundle = export_parts(encoder, projector, llm, out, **settings, **common)
     print_bundle(bundle)

@@ -19,12 +19,14 @@ Llm = Annotated[str | None, Option(metavar="MODEL", help="The language model, if
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="The source model, if the bundle cannot find it.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the checkpoint run its own code.")]
 MaxTokens = Annotated[int | None, Option(metavar="N", min=1, help="The most tokens that one image may have.")]
+MaxNewTokens = Annotated[int, Option(metavar="N", min=1, help="The longest answer, in tokens.")]
 Reduction = Annotated[str, Option(metavar="NAME", help="How --max-tokens is met: resize, average, max or select.")]
 VisionEncoder = Annotated[str | None, Option("--encoder", metavar="MODEL", help="A vision encoder's hub id or folder.")]
 Projector = Annotated[Path | None, Option(metavar="FILE", help="A projector's weights.")]
 Adapter = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A PEFT adapter to merge.")]
 FeatureLayer = Annotated[int | None, Option(metavar="N", help="The encoder's hidden state to take. Default: -2.")]
 ClassToken = Annotated[bool, Option("--class-token", help="Keep the encoder's class token.")]
+ProcessorFrom = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A checkpoint to borrow the processor from.")]
 Processor = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Override a setting of the image processor. Repeatable.")
 ]
@@ -35,7 +37,10 @@ def overrides_of(settings: list[str] | None) -> dict[str, object]:
     for text in settings or []:
         key, equals, value = text.partition("=")
         if not equals:
-            raise VisionBridgeError(f"--processor takes KEY=VALUE, such as do_image_splitting=false, not {text!r}.")
+            raise VisionBridgeError(
+                f"--processor takes KEY=VALUE, such as do_image_splitting=false, not {text!r}. "
+                "To borrow another checkpoint's processor, use --processor-from."
+            )
         try:
             overrides[key.strip()] = json.loads(value.lower())
         except ValueError as error:

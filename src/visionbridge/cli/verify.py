@@ -10,34 +10,39 @@ from visionbridge.cli.options import (
     Device,
     Json,
     Llm,
+    MaxNewTokens,
     Model,
+    ProcessorFrom,
     Projector,
     TrustRemoteCode,
     VisionEncoder,
 )
-from visionbridge.cli.tables import print_gates
+from visionbridge.cli.tables import print_gates, print_table
+from visionbridge.defaults import MAX_NEW_TOKENS, QUESTIONS
 from visionbridge.progress import showing
 
 
 def verify(
     bundle: BundlePath,
     images: Annotated[
-        list[Path] | None, Option(metavar="DIR", help="A folder or a file. Repeatable. By default, drawn images.")
+        list[Path] | None, Option(metavar="DIR", help="A folder or a file. Repeatable. By default, synthetic ones.")
     ] = None,
     answers: Annotated[bool, Option("--answers", help="Compare the language model's answers too.")] = False,
     question: Annotated[list[str] | None, Option(metavar="TEXT", help="What --answers asks. Repeatable.")] = None,
+    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with the errors drawn.")] = None,
     backend: Backend = "auto",
     precision: Annotated[
         str, Option(metavar="LIST", help="auto, all, or any of fp32, fp16, bf16, int8, fp8.")
     ] = "auto",
     all_tiles: Annotated[bool, Option("--all-tiles", help="Compare every tile, not three of each image.")] = False,
-    probes_only: Annotated[bool, Option("--probes-only", help="Check only the rows stored in the bundle.")] = False,
+    probes_only: Annotated[bool, Option("--probes-only", help="Check only the embeddings in the bundle.")] = False,
     model: Model = None,
     llm: Llm = None,
     encoder: VisionEncoder = None,
     projector: Projector = None,
     adapter: Adapter = None,
+    processor_from: ProcessorFrom = None,
     device: Device = 0,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -51,7 +56,7 @@ def verify(
     from visionbridge.bundle.manifest import to_json
     from visionbridge.parity import verification
 
-    parts = {"encoder": encoder, "projector": projector, "adapter": adapter}
+    parts = {"encoder": encoder, "projector": projector, "adapter": adapter, "processor": processor_from}
     with showing():
         found = verification.verify(
             bundle,
@@ -62,7 +67,8 @@ def verify(
             model=model,
             llm=llm,
             parts={name: place for name, place in parts.items() if place is not None},
-            questions=question or verification.QUESTIONS,
+            questions=question or QUESTIONS,
+            max_new_tokens=max_new_tokens,
             all_tiles=all_tiles,
             probes_only=probes_only,
             page=report,
@@ -72,6 +78,8 @@ def verify(
     if as_json:
         print(to_json(found.to_dict()).decode(), end="")
     else:
+        print_table(found.facts())
+        print()
         for variant in found.variants:
             print(f"{variant.precision}: {variant.description}, {len(variant.images)} images")
             print_gates(variant.gates)

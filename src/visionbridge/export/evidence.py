@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -44,6 +45,7 @@ class Evidence:
     """Single items to calibrate on."""
     held_out: list[Case] = field(default_factory=list)
     """Single items of other calibration images."""
+    held_out_files: list[Path] = field(default_factory=list)
 
 
 def gather_evidence(subject: Subject, calibration: PathLike | None) -> Evidence:
@@ -54,7 +56,7 @@ def gather_evidence(subject: Subject, calibration: PathLike | None) -> Evidence:
     if sample is None:
         return evidence
     held_out = [(item, subject.reference.rows(item)) for item in sample.held_out]
-    return replace(evidence, fitting=sample.fitting, held_out=held_out)
+    return replace(evidence, fitting=sample.fitting, held_out=held_out, held_out_files=sample.held_out_files)
 
 
 def _from_images(subject: ImageSubject) -> Evidence:

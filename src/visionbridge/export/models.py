@@ -5,22 +5,28 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Origin, Source
-from visionbridge.checkpoints.adapters import Adapter, family_name, is_tower_key
-from visionbridge.checkpoints.halves import copy_tower, load_tower
+from visionbridge.checkpoints.adapters import Adapter
+from visionbridge.checkpoints.halves import copy_tower, load_tower, refuse_missing
 from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
+from visionbridge.checkpoints.tensors import weights_file
 from visionbridge.errors import NoSourceError, VisionBridgeError
+from visionbridge.export.answers import llm_loader
 from visionbridge.export.assembly import parts
-from visionbridge.export.families import find_family
+from visionbridge.export.families import Family, find_family
+from visionbridge.export.language import token_id
 from visionbridge.export.modules import modules_subject
 from visionbridge.export.pipeline import export
-from visionbridge.export.processors import load_processor, with_overrides
+from visionbridge.export.processor_files import load_processor
+from visionbridge.export.processors import check_padding, using_processor, with_overrides
 from visionbridge.export.reference import Reference
 from visionbridge.export.subject import ImageSubject, Language
 from visionbridge.progress import task
+from visionbridge.runtime.drawings import scene
 
 
 def export_model(
@@ -32,6 +38,7 @@ def export_model(
     *,
     processor_overrides: Mapping[str, object] | None = None,
     adapter: PathLike | None = None,
+    answers: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
     engine: bool = True,
@@ -39,66 +46,87 @@ def export_model(
 ) -> Bundle:
     """Export the tower of a hub id, a folder or a loaded model to the bundle `out`, and prove parity.
 
-    FP32 is always exported, beside each `precision`. `processor` is a loaded processor to use instead of the
-    checkpoint's, and `processor_overrides` changes settings of its image processor. `adapter` is a PEFT
-    adapter to merge. A loaded model is not changed.
+    FP32 is always exported, beside each `precision`. `processor` is used instead of the checkpoint's: a loaded one, or
+    the hub id or folder to borrow one from. `processor_overrides` changes settings of its image processor. `adapter`
+    is a PEFT adapter to merge. With `answers`, the LLM is loaded, and INT8 and FP8 are judged by its answers.
+    A loaded model is not changed.
     """
-    if isinstance(model_or_id, str | os.PathLike):
-        model_or_id = Checkpoint.find(model_or_id, revision, trust_remote_code)
-    tuned = None if adapter is None else Checkpoint.find(adapter, config=ADAPTER_CONFIG)
-    subject = partial(load_subject, model_or_id, processor, processor_overrides or {}, tuned)
-    bundle = export(subject, out, precision, calibration, engine, force)
-    if isinstance(model_or_id, Checkpoint):
-        model_or_id.remember_for(bundle)
-    if tuned is not None:
-        tuned.remember_for(bundle, "adapter")
+    model, tuned = model_or_id, None if adapter is None else Checkpoint.find(adapter, kind="adapter")
+    if isinstance(model, str | os.PathLike):
+        model = Checkpoint.find(model, revision, trust_remote_code, "model or adapter")
+        if model.file(ADAPTER_CONFIG):
+            model, tuned = _base_of(model), tuned or model
+    elif answers and tuned is not None:
+        raise VisionBridgeError("Answers need the adapter in the LLM too. Merge it first, or name the model's folder.")
+    if isinstance(processor, str | os.PathLike):
+        processor = Checkpoint.find(processor, None, trust_remote_code, "processor")
+    subject = partial(load_subject, model, processor, processor_overrides or {}, tuned)
+    bundle = export(subject, out, precision, calibration, engine, force, llm_loader(model, tuned) if answers else None)
+    for part, checkpoint in ("", model), ("adapter", tuned), ("processor", processor):
+        if isinstance(checkpoint, Checkpoint):
+            checkpoint.remember_for(bundle, part)
     return bundle
+
+
+def _base_of(adapter: Checkpoint) -> Checkpoint:
+    """The model that an adapter is for: the one in its own folder, or else the one that its config names."""
+    if adapter.file("config.json") and weights_file(adapter):
+        return adapter
+    config, fix = adapter.read_json(ADAPTER_CONFIG), "Name the base model, and this with --adapter."
+    if not (base := config.get("base_model_name_or_path")):
+        raise VisionBridgeError(f"{adapter.location} is an adapter that does not name its base model. {fix}")
+    try:
+        return Checkpoint.find(base, config.get("revision"), adapter.trust_remote_code)
+    except VisionBridgeError as error:
+        raise VisionBridgeError(f"{adapter.location} is an adapter whose base is not found. {fix} {error}") from error
 
 
 def load_subject(
     model: Any, processor: Any, overrides: Mapping[str, object], adapter: Checkpoint | None = None
 ) -> ImageSubject:
-    """`model` is a `Checkpoint` or a loaded model."""
+    """`model` is a `Checkpoint` or a loaded model. So is `processor`, unless it is None for the model's own."""
     stored = isinstance(model, Checkpoint)
     if not stored and not hasattr(getattr(model, "config", None), "model_type"):
         raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
     if hasattr(model, "peft_config"):
         raise VisionBridgeError("This model has PEFT layers in it. Pass merge_and_unload()'s result, or use `adapter`.")
-    if stored and adapter is None and model.file(ADAPTER_CONFIG):
-        raise VisionBridgeError(f"{model.location} holds an adapter. Name it with --adapter, beside its base model.")
+    if stored and "mm_vision_tower" in model.settings():
+        raise VisionBridgeError(
+            f"{model.location} was saved by LLaVA's own code, whose models transformers cannot load. Use its "
+            "conversion to transformers, or name its parts with --encoder, --projector and --llm."
+        )
     model_type = model.model_type() if stored else model.config.model_type
     find_family(model_type)  # before the config is built, which for an unknown model may need its own code
     config = model.config() if stored else model.config
     family = find_family(model_type, getattr(getattr(config, "vision_config", None), "model_type", None))
+    given = {"adapter": adapter, "processor": processor}
+    added = {role: part.origin for role, part in given.items() if isinstance(part, Checkpoint)}
     with task("Loading the tower"):
-        processor = with_overrides(_own_processor(model) if processor is None else processor, overrides)
-        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
-            raise VisionBridgeError(
-                f"A {type(processor).__name__} lacks an image processor or a tokenizer. Pass the whole processor."
-            )
-        if fixed := sorted(set(overrides) & set(family.settings(processor))):
-            raise VisionBridgeError(f"This model's processor sets {fixed[0]} itself, so it cannot be overridden.")
-        geometry = family.geometry(processor, config)
+        processor = with_overrides(_processor(model, config, family, processor, adapter), overrides)
+        with using_processor():
+            if fixed := sorted(set(overrides) & set(family.settings(processor))):
+                raise VisionBridgeError(f"This model's processor sets {fixed[0]} itself, so it cannot be overridden.")
+            geometry, layout = family.geometry(processor, config), family.layout(processor, config)
+            placeholder = family.placeholder(processor)
+        check_padding(overrides, geometry)
+        if "processor" in added:
+            _check_placeholder(processor, placeholder, config)
         modules, tuned = family.tower_modules, None if adapter is None else Adapter.read(adapter)
         tower = load_tower(model, modules, tuned) if stored else copy_tower(model, modules, tuned)
-        if tuned is not None:
-            tuned.merge(tower.model, lambda key: family_name(key) if is_tower_key(key, modules) else None)
 
     origin = model.origin if stored else Origin("memory", type(model).__name__)
-    added = {} if adapter is None else {"adapter": adapter.origin}
     source = Source(origin.kind, origin.name, model_type, origin.revision, family.tower_modules, dict(overrides), added)
-    placeholder = family.placeholder(processor)
     language = Language(
         processor.tokenizer,
         placeholder,
-        family.layout(processor, config),
+        layout,
         processor.chat_template or processor.tokenizer.chat_template,
         processor,
         tower.embedding,
         tower.embedding_scale,
         str(getattr(processor, "image_token", placeholder)),
     )
-    return ImageSubject(
+    subject = ImageSubject(
         source,
         family.body(tower.model, geometry),
         Reference(processor, tower.model, geometry, family),
@@ -107,6 +135,32 @@ def load_subject(
         family.deepstack(config),
         family.reader(processor, config),
     )
+    if tower.missing:  # which does no harm if they are of layers that the model never runs, or whose result it drops
+        item = subject.reference.items(scene(64, 48, 0), subject.instruction())[-1]
+        if not np.isfinite(subject.reference.rows(item)).all():
+            refuse_missing(model, tower.missing)
+    return subject
+
+
+def _processor(model: Any, config: Any, family: Family, given: Any, adapter: Checkpoint | None) -> Any:
+    if given is not None and not isinstance(given, Checkpoint):
+        if not (hasattr(given, "image_processor") and hasattr(given, "tokenizer")):
+            raise VisionBridgeError(
+                f"A {type(given).__name__} lacks an image processor or a tokenizer. Pass the whole processor."
+            )
+        return given
+    if not isinstance(model, Checkpoint):
+        model = Checkpoint.find(model.name_or_path) if model.name_or_path and given is None else None
+    return load_processor(config, family.processor_defaults(config), model, adapter, given)
+
+
+def _check_placeholder(processor: Any, placeholder: str, config: Any) -> None:
+    ours, expected = token_id(processor.tokenizer, placeholder), getattr(config, "image_token_id", None)
+    if expected not in (None, ours):
+        raise VisionBridgeError(
+            f"The borrowed processor is another model's: its {placeholder} has the id {ours}, and this model's image "
+            f"token is {expected}. Borrow that of the model it was tuned from."
+        )
 
 
 def load_source(
@@ -119,7 +173,7 @@ def load_source(
     """The PyTorch tower that a bundle was exported from.
 
     `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
-    `given` names any `encoder`, `projector` or `adapter` that is not where it was.
+    `given` names any `encoder`, `projector`, `adapter` or `processor` that is not where it was.
     """
     source, given = bundle.manifest.source, given or {}
     if source.family == parts.FAMILY and model is None:
@@ -132,6 +186,9 @@ def load_source(
         raise NoSourceError(f"The bundle came from the modules {source.name}, which only Python can be given.")
     if model is None or isinstance(model, str | os.PathLike):
         model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
+    if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*source.parts, *given}):
+        lender = processor or given.get("processor")
+        processor = Checkpoint.of(bundle, lender, "--processor-from", trust_remote_code, "processor")
     return load_subject(
         model, processor, source.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
     )
@@ -140,11 +197,3 @@ def load_source(
 def load_tower_module(bundle: PathLike, model: Any = None, processor: Any = None) -> nn.Module:
     """The module that was traced into a bundle: the graph's inputs to `[batch, tokens, hidden]`."""
     return load_source(Bundle.open(bundle), model, processor).module
-
-
-def _own_processor(model: Any) -> Any:
-    if isinstance(model, Checkpoint):
-        return load_processor(model)
-    if not model.name_or_path:
-        raise VisionBridgeError("This model was not loaded from a checkpoint, so pass its processor as `processor`.")
-    return load_processor(Checkpoint.find(model.name_or_path))

@@ -14,10 +14,12 @@ from visionbridge.bundle.manifest import Manifest, Precision, Tap, Tensor, Varia
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
+from visionbridge.export.answers import LlmLoader
 from visionbridge.export.evidence import TRACED_SIZES, Evidence, gather_evidence
 from visionbridge.export.graphs.files import save_variant
 from visionbridge.export.host_gates import host_gates
 from visionbridge.export.language import write_language, write_reader
+from visionbridge.export.precision.answering import AnswerGate
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.subject import ImageSubject, Subject
 from visionbridge.export.taps import faithful_taps, find_taps
@@ -36,16 +38,25 @@ def export(
     calibration: PathLike | None,
     engine: bool,
     force: bool,
+    load_llm: LlmLoader | None = None,
 ) -> Bundle:
-    """`load` is called once `out` is known to be writable, since it may take minutes."""
+    """`load` is called once `out` is known to be writable, since it may take minutes.
+
+    With `load_llm`, 8-bit variants are judged by the LLM's answers.
+    """
     precisions = list(map(parse_precision, split_names(precision)))
     if calibration is None and (lossy := [name for name in precisions if name in FORMATS]):
         raise VisionBridgeError(f"{lossy[0]} needs --calibration: typical images or, for a projector alone, features.")
+    if load_llm is not None and not set(precisions) & set(FORMATS):
+        raise VisionBridgeError(
+            "--answers judges int8 and fp8 at export. For other precisions, use `verify --answers`."
+        )
     target = Path(out).resolve()  # now, since replacing a bundle may remove the working directory
     with staging(target, force) as folder:
         manifest, evidence = _write_fp32(load(), folder, calibration)
         gc.collect()  # PyTorch's copy of the weights, which is no longer needed
-        seal(folder, _add_variants(manifest, folder, precisions, evidence))
+        answers = None if load_llm is None else AnswerGate(seal(folder, manifest), load_llm, evidence.held_out_files)
+        seal(folder, _add_variants(manifest, folder, precisions, evidence, answers))
     for wanted in precisions if engine else []:
         try:
             build_engine(target, wanted)
@@ -92,11 +103,14 @@ def _write_fp32(subject: Subject, folder: Path, calibration: PathLike | None) ->
     return msgspec.structs.replace(manifest, taps=tuple(taps), parity=tuple(results)), evidence
 
 
-def _add_variants(manifest: Manifest, folder: Path, precisions: list[Precision], evidence: Evidence) -> Manifest:
+def _add_variants(
+    manifest: Manifest, folder: Path, precisions: list[Precision], evidence: Evidence, answers: AnswerGate | None
+) -> Manifest:
     variants, results = dict(manifest.variants), list(manifest.parity)
-    for precision, variant in derive_variants(folder / variants["fp32"].graph, precisions, evidence, manifest.taps):
+    graph = folder / variants["fp32"].graph
+    for precision, variant in derive_variants(graph, precisions, evidence, manifest.taps, answers):
         variants[precision] = variant
-        results += gate_variant(folder, variant, precision, evidence)
+        results += gate_variant(folder, variant, precision, evidence, answers)
     return msgspec.structs.replace(manifest, variants=variants, parity=tuple(results))
 
 

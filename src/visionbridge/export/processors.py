@@ -2,18 +2,18 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torchvision
 from PIL import Image
-from transformers import AutoImageProcessor, AutoProcessor
+from transformers import LlavaImageProcessor
 
 from visionbridge.bundle.records import Size
-from visionbridge.bundle.rules import Filter, FixedSize
-from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.bundle.rules import Filter, FixedSize, Geometry
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime.drawings import scene
 
@@ -24,6 +24,8 @@ _FILTERS: dict[int, Filter] = {
 }
 # Qwen's processors take these names too, but keep them under `size`.
 _AREA_SETTINGS = {"min_pixels": "size.shortest_edge", "max_pixels": "size.longest_edge"}
+# LLaVA's own code pads an image to a square and then gives it to one of these, whose `do_pad` means something else.
+_PADDED_BY_LLAVA = "CLIPImageProcessor", "SiglipImageProcessor", "BitImageProcessor", "ViTImageProcessor"
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,18 @@ class Normalization:
         return cls((factor / std).astype(np.float32), (-mean / std).astype(np.float32))
 
 
-def load_processor(checkpoint: Checkpoint) -> Any:
-    processor = checkpoint.load(AutoProcessor, "the processor")
-    if hasattr(processor, "image_processor"):
-        # The default depends on transformers' version. Without Lanczos, torchvision would resize bicubically instead.
-        pillow = processor.image_processor.resample == Image.Resampling.LANCZOS and not has_lanczos()
-        backend = "pil" if pillow else "torchvision"
-        if processor.image_processor.backend != backend:
-            processor.image_processor = checkpoint.load(AutoImageProcessor, "the image processor", backend=backend)
-    return processor
+@contextmanager
+def using_processor() -> Iterator[None]:
+    """A processor validates its settings only as it uses them, and then raises every kind of error."""
+    try:
+        yield
+    except VisionBridgeError:
+        raise
+    except Exception as error:
+        raise VisionBridgeError(
+            f"The model's processor cannot be used: {summary(error).rstrip('.')}. Correct its settings, or borrow "
+            "that of the model it was tuned from, with --processor-from."
+        ) from error
 
 
 def has_lanczos() -> bool:
@@ -70,6 +75,8 @@ def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
     if not overrides:
         return processor
     images = processor.image_processor
+    if overrides.get("do_pad") and type(images).__name__.startswith(_PADDED_BY_LLAVA):
+        images = LlavaImageProcessor(**settings_of(images) | {"do_center_crop": bool(images.do_center_crop)})
     settings = {name: value for name, value in settings_of(images).items() if name not in _AREA_SETTINGS}
     for key, value in overrides.items():
         if hasattr(images, "merge_size"):
@@ -89,6 +96,11 @@ def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
     except Exception as error:  # it validates its settings only as it uses them
         raise VisionBridgeError(f"The image processor refuses {dict(overrides)}: {summary(error)}") from error
     return processor
+
+
+def check_padding(overrides: Mapping[str, object], geometry: Geometry) -> None:
+    if overrides.get("do_pad") and isinstance(geometry, FixedSize) and geometry.square_fill is None:
+        raise VisionBridgeError("This model's image processor cannot pad to a square, so do_pad=true would do nothing.")
 
 
 def unsupported(setting: str, value: object) -> VisionBridgeError:
@@ -136,9 +148,10 @@ def fixed_size(images: Any) -> FixedSize:
 
     fill = None
     if getattr(images, "do_pad", False):
-        if not hasattr(images, "pad_to_square"):
-            raise unsupported("do_pad", images.do_pad)
-        fill = mean_colour(images)
+        if hasattr(images, "pad_to_square"):
+            fill = mean_colour(images)
+        elif size_of(getattr(images, "pad_size", None)):  # without it, the images of a batch are padded to one size
+            raise unsupported("pad_size", size_of(images.pad_size))
     if getattr(images, "do_center_crop", False):
         tile = size_of(images.crop_size)["width"], size_of(images.crop_size)["height"]
     elif isinstance(resize, int) and fill is None:

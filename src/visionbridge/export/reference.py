@@ -13,7 +13,7 @@ from torch import Tensor
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.rules import Geometry, Native
 from visionbridge.export.items import grid_batch, picture_of
-from visionbridge.export.processors import Normalization
+from visionbridge.export.processors import Normalization, using_processor
 from visionbridge.runtime.passes import Kind
 
 Inputs = Mapping[str, Any]
@@ -70,13 +70,14 @@ class Reference:
 
     def inputs(self, images: Sequence[Any], **changes: Any) -> Inputs:
         settings = {**self.calls.settings(self.processor), **changes}
-        found = self.image_processor(images=list(images), return_tensors="pt", **settings)
+        with using_processor():
+            found = self.image_processor(images=list(images), return_tensors="pt", **settings)
         return {"pixel_values": found} if isinstance(found, Tensor) else found
 
     def items(self, image: Image.Image, instruction: tuple[int, ...] | None = None) -> list[Batch]:
         """The processor's pixels as our graph takes them, one item to a batch."""
-        normalization, items = Normalization.of(self.image_processor), []
-        for picture in self.calls.pictures(self.inputs([image]), self.image_processor):
+        inputs, normalization, items = self.inputs([image]), Normalization.of(self.image_processor), []
+        for picture in self.calls.pictures(inputs, self.image_processor):
             levels = (picture.permute(1, 2, 0).numpy() - normalization.shift) / normalization.scale
             levels = np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)[None]
             native = isinstance(self.geometry, Native)

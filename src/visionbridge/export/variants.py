@@ -12,6 +12,7 @@ from visionbridge.bundle.limits import enforce
 from visionbridge.bundle.manifest import GateResult, Precision, Tap, Variant
 from visionbridge.export.evidence import Evidence
 from visionbridge.export.graphs.files import cpu_backend, save_variant, simulated_backend
+from visionbridge.export.precision.answering import AnswerGate
 from visionbridge.export.precision.half import HALVES, to_half
 from visionbridge.export.precision.lossy import Quantizer
 from visionbridge.export.precision.ranges import survey
@@ -21,7 +22,7 @@ from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
 
 
 def derive_variants(
-    graph: Path, precisions: Sequence[Precision], evidence: Evidence, taps: Sequence[Tap]
+    graph: Path, precisions: Sequence[Precision], evidence: Evidence, taps: Sequence[Tap], answers: AnswerGate | None
 ) -> Iterator[tuple[Precision, Variant]]:
     folder = graph.parent
     batches = [evidence.extremes, *(inputs for inputs, _ in evidence.cases + evidence.held_out)]
@@ -34,16 +35,16 @@ def derive_variants(
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             probes = [(batch[[i]], rows[[i]]) for batch, rows in evidence.cases for i in range(len(batch))]
             trials, untouched = [evidence.held_out, probes], {tap.value for tap in taps}
-            quantizer = Quantizer(graph, Path(scratch), evidence.fitting, trials, surveyed, untouched)
+            quantizer = Quantizer(graph, Path(scratch), evidence.fitting, trials, surveyed, untouched, answers)
             for precision in lossy:
-                model, quantization = quantizer.convert(precision)
-                yield (
-                    precision,
-                    msgspec.structs.replace(save_variant(model, folder, precision), quantization=quantization),
-                )
+                model, quantization, limits = quantizer.convert(precision)
+                variant = save_variant(model, folder, precision)
+                yield precision, msgspec.structs.replace(variant, quantization=quantization, limits=limits)
 
 
-def gate_variant(folder: Path, variant: Variant, precision: Precision, evidence: Evidence) -> list[GateResult]:
+def gate_variant(
+    folder: Path, variant: Variant, precision: Precision, evidence: Evidence, answers: AnswerGate | None = None
+) -> list[GateResult]:
     """The graph that the CPU runs, if it runs this precision; and the one that a GPU runs, simulated. Raises if bad."""
     openers = [cpu_backend] * (precision in PRECISIONS_BY_BACKEND["cpu"]) + [simulated_backend] * (precision != "fp32")
     # Each case whole, and its last item alone: neither is the traced batch size.
@@ -56,5 +57,7 @@ def gate_variant(folder: Path, variant: Variant, precision: Precision, evidence:
             backend = open_backend(folder, variant, precision)
             pairs = [pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True)]
             results.append(compare_rows(pairs, precision, backend.simulated, variant.limits))
+            if answers is not None and precision in FORMATS and results[-1].passed:
+                results.append(answers(backend))
     enforce(results, "The exported tower")
     return results

@@ -15,7 +15,7 @@ _NOT_A_TOKEN = -1  # so that no later prompt is taken to share an image's cached
 
 
 def complete(
-    llama: Any, bridge: Bridge, text: str, features: Features, add_special_tokens: bool = True, **options: Any
+    llama: Any, bridge: Bridge, text: str, features: Features, add_special_tokens: bool | None = None, **options: Any
 ) -> Any:
     """`llama.create_completion`, with its options and its result. `text` is as a chat template gives it."""
     require_plain_sequence(bridge, "llama.cpp", "Use transformers, vLLM or SGLang.")

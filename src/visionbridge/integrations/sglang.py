@@ -15,7 +15,11 @@ _TAKE_ROWS = "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "q
 
 
 def generate_arguments(
-    bridge: Bridge, text: str, features: Features, dtype: torch.dtype = torch.bfloat16, add_special_tokens: bool = True
+    bridge: Bridge,
+    text: str,
+    features: Features,
+    dtype: torch.dtype = torch.bfloat16,
+    add_special_tokens: bool | None = None,
 ) -> dict[str, Any]:
     """Keyword arguments for `Engine.generate`. `text` is as a chat template gives it, and `dtype` is the LLM's."""
     require_family(bridge, _TAKE_ROWS, "SGLang's precomputed embeddings", f"They suit: {', '.join(_TAKE_ROWS)}.")

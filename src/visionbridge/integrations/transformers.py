@@ -8,16 +8,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast, TextStreamer
+from transformers import PreTrainedTokenizerFast
 
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.text import Text
 from visionbridge.checkpoints import halves
-from visionbridge.checkpoints.adapters import Adapter, is_tower_key
+from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.halves import context_of
 from visionbridge.checkpoints.locating import Checkpoint
-from visionbridge.errors import VisionBridgeError
+from visionbridge.defaults import MAX_NEW_TOKENS
+from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.integrations import hooks
+from visionbridge.integrations.turns import AnswerReader
+from visionbridge.progress import log
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 from visionbridge.runtime.features import Features
 
@@ -47,14 +50,13 @@ def load_llm(
     gpu = encoder.gpu
     device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")
     dtype = dtype or (torch.float32 if device == "cpu" else "auto")
-    modules = encoder.manifest.source.tower_modules
-    model = halves.load_llm(checkpoint, modules, dtype)
-    if tuned := Checkpoint.adapter_of(encoder.bundle, adapter):
-        Adapter.read(tuned).merge(model, lambda key: None if is_tower_key(key, modules) else key)
-    return _language_model(model).to(device)
+    found = Checkpoint.adapter_of(encoder.bundle, adapter)
+    tuned = None if found is None else Adapter.read(found)
+    model = halves.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype, tuned)
+    return language_model(model).to(device)
 
 
-def _language_model(model: Any) -> Any:
+def language_model(model: Any) -> Any:
     """The model itself, unless it can do nothing without pixels."""
     pixels = inspect.signature(model.generate).parameters.get("pixel_values")
     return model.language_model if pixels is not None and pixels.default is pixels.empty else model
@@ -74,7 +76,7 @@ def load_tokenizer(encoder: Bridge) -> Any:
 
 def model_inputs(model: Any, encoder: Bridge, prompt: Prompt, features: Features) -> dict[str, Any]:
     """Keyword arguments for the model's `forward`: the embeddings, and all else that its family needs."""
-    model, layout = _language_model(model), encoder.text.layout
+    model, layout = language_model(model), encoder.text.layout
     encoder.check_context(prompt, features, context_of(model.config))
     embeddings = encoder.stitch(prompt, features, model.get_input_embeddings())
     taken = inspect.signature(model.forward).parameters
@@ -113,8 +115,10 @@ def _require(model: Any, able: bool, need: str) -> None:
 @torch.no_grad()
 def generate(model: Any, encoder: Bridge, prompt: Prompt, features: Features, **options: Any) -> Any:
     """`model.generate`, with its options and its result: the prompt's ids, unless it has an encoder, and the new."""
-    model = _language_model(model)
+    model = language_model(model)
     inputs = model_inputs(model, encoder, prompt, features)
+    if "generation_config" not in options:
+        options.setdefault("use_cache", True)  # training turns it off, and fine-tunes are saved that way
     if model.config.is_encoder_decoder:
         return model.generate(**inputs, **options)
     if not prompt.attention_mask[:, -1].all():
@@ -133,18 +137,19 @@ def generate(model: Any, encoder: Bridge, prompt: Prompt, features: Features, **
 
 def new_ids(model: Any, prompt: Prompt, sequences: Any) -> Any:
     """What `generate` added."""
-    return sequences[:, 1 if _language_model(model).config.is_encoder_decoder else prompt.input_ids.shape[1] :]
+    return sequences[:, 1 if language_model(model).config.is_encoder_decoder else prompt.input_ids.shape[1] :]
 
 
 def chat_prompt(encoder: Bridge, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
     multimodal = bool(encoder.manifest.source.tower_modules)
-    text, special = chat_text(load_tokenizer(encoder), encoder.text, multimodal, question, len(features))
-    return encoder.prompt(text, features, add_special_tokens=special)
+    return encoder.prompt(
+        chat_text(load_tokenizer(encoder), encoder.text, multimodal, question, len(features)), features
+    )
 
 
-def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images: int) -> tuple[str, bool]:
-    """The turn's text, and whether the tokenizer's special tokens are still to be added."""
+def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images: int) -> str:
+    """The text of one user turn."""
     for token in how.image_marker, how.placeholder:
         if token in question:
             raise VisionBridgeError(f"Leave {token} out of the question: the images are put before it.")
@@ -154,8 +159,14 @@ def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images
         parts = [*[{"type": "image"}] * images, {"type": "text", "text": question}]
         # A plain language model's template knows only strings.
         turn = [{"role": "user", "content": parts if multimodal and how.layout.place != "front" else text}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return text, tokenizer.bos_token is None or not text.startswith(tokenizer.bos_token)
+        try:
+            text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template is a program
+            raise VisionBridgeError(
+                f"The bundle's chat template fails on a turn with images: {summary(error).rstrip('.')}. Export again "
+                "with the processor of the model that it was tuned from, by --processor-from."
+            ) from error
+    return text
 
 
 def chat(
@@ -163,12 +174,32 @@ def chat(
     encoder: Bridge,
     question: str,
     features: Sequence[ImageFeatures],
-    max_new_tokens: int = 256,
+    max_new_tokens: int = MAX_NEW_TOKENS,
     stream: bool = False,
 ) -> str:
-    """The greedy answer to one question about some images. With `stream`, it is printed as it is generated."""
-    tokenizer, prompt = load_tokenizer(encoder), chat_prompt(encoder, question, features)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
-    options = {"do_sample": False, "max_new_tokens": max_new_tokens, "pad_token_id": encoder.text.pad_id}
-    ids = generate(model, encoder, prompt, features, streamer=streamer, **options)
-    return str(tokenizer.decode(new_ids(model, prompt, ids)[0], skip_special_tokens=True))
+    """The greedy answer to one question about some images. With `stream`, it is printed as it is generated.
+
+    Special tokens are kept, since some models write their markup in them. Only those that end a turn are dropped.
+    """
+    prompt, reader = chat_prompt(encoder, question, features), answer_reader(model, encoder)
+    ids = greedy_answer(
+        model, encoder, prompt, features, max_new_tokens, streamer=reader.streamer() if stream else None
+    )
+    if not reader.is_whole(ids):
+        log.warning("The answer was cut at %d tokens, by --max-new-tokens or the LLM's context.", len(ids))
+    return reader.text(ids)
+
+
+def answer_reader(model: Any, encoder: Bridge) -> AnswerReader:
+    return AnswerReader(load_tokenizer(encoder), language_model(model).generation_config)
+
+
+def greedy_answer(
+    model: Any, encoder: Bridge, prompt: Prompt, features: Features, max_new_tokens: int, **options: Any
+) -> list[int]:
+    """The ids that follow one prompt, up to `max_new_tokens` or the end of the LLM's context."""
+    config = language_model(model).config
+    if (context := context_of(config)) and not config.is_encoder_decoder:
+        max_new_tokens = min(max_new_tokens, context - prompt.input_ids.shape[1])
+    options |= {"do_sample": False, "max_new_tokens": max_new_tokens, "pad_token_id": encoder.text.pad_id}
+    return list(new_ids(model, prompt, generate(model, encoder, prompt, features, **options))[0].tolist())

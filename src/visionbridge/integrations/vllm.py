@@ -53,7 +53,7 @@ def chat_part(bridge: Bridge, image: ImageFeatures) -> dict[str, Any]:
 
 
 def embeds_request(
-    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool = True
+    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool | None = None
 ) -> dict[str, Any]:
     """The whole prompt as embeddings, for `LLM(..., enable_prompt_embeds=True).generate`. `embed` is as in `stitch`."""
     import torch
@@ -67,7 +67,7 @@ def embeds_request(
 
 
 def completion_body(
-    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool = True
+    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool | None = None
 ) -> dict[str, Any]:
     """The same for `/v1/completions`, on a server that was started with `--enable-prompt-embeds`."""
     import torch

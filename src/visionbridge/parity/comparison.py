@@ -13,13 +13,14 @@ from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.gates import PixelComparison, RowComparison, compare_rows, token_errors
 from visionbridge.bundle.manifest import GateResult, Precision
+from visionbridge.defaults import MAX_NEW_TOKENS
+from visionbridge.export.answers import Examiner, Tally
 from visionbridge.export.host_gates import host_gates
 from visionbridge.export.items import picture_of, tiles_of
 from visionbridge.export.subject import ImageSubject
 from visionbridge.export.taps import compare_taps
 from visionbridge.integrations.transformers import load_llm
-from visionbridge.parity.answers import Examiner, Tally
-from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult
+from visionbridge.parity.results import Answer, ImageResult, LayerResult, Report, VariantResult
 from visionbridge.progress import task, track
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.arranging import arrange, newline_rows
@@ -67,7 +68,12 @@ class Comparison:
         ]
 
     def ask(
-        self, questions: Sequence[str], llm: PathLike | None, trust_remote_code: bool, adapter: PathLike | None = None
+        self,
+        questions: Sequence[str],
+        llm: PathLike | None,
+        trust_remote_code: bool,
+        adapter: PathLike | None = None,
+        max_new_tokens: int = MAX_NEW_TOKENS,
     ) -> None:
         """Compare the LLM's answers to these questions too."""
         reference = self._subject.reference
@@ -75,7 +81,7 @@ class Comparison:
         with task("Loading the language model"):
             encoder = self._contenders[0].encoder
             model = load_llm(encoder, llm, torch.float32, trust_remote_code=trust_remote_code, adapter=adapter)
-        self._examiner = Examiner(encoder, model, unrelated)
+        self._examiner = Examiner(encoder, model, unrelated, max_new_tokens)
         self._questions = questions
 
     def run(self, images: Sequence[tuple[str, ImageInput]]) -> None:
@@ -94,6 +100,11 @@ class Comparison:
                 result.gates += self._examiner.gates(contender.tally, tower.precision, tower.simulated)
             if not rows.passed or self._keep_pictures:
                 result.layers = self._layers(contender, failed=not rows.passed)
+        if self._examiner is not None and (cut := self._examiner.cut_answers):
+            self._report.notes.append(
+                f"{cut} of PyTorch's answers had not ended at --max-new-tokens or the LLM's context, and were "
+                "compared only that far."
+            )
 
     def _add(self, name: str, source: ImageSource) -> None:
         manifest, image = self._bundle.manifest, source.decode()
@@ -151,7 +162,8 @@ class Comparison:
                 places = cosines.shape[1] // (1 + manifest.deepstack) - newline_rows(manifest)
                 result.token_errors = dict(zip(indices, np.maximum(1 - cosines[:, :places], 0).tolist(), strict=True))
             if self._examiner and exam:
-                result.answers = self._examiner.sit(exam, arrange(manifest, plan, ours), contender.tally)
+                features = arrange(manifest, plan, ours)
+                result.answers = [Answer(one.text, *self._examiner.sit(one, features, contender.tally)) for one in exam]
         return results
 
     def _layers(self, contender: _Contender, failed: bool) -> list[LayerResult]:

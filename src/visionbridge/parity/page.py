@@ -33,7 +33,10 @@ def render(report: Report) -> str:
             "style-src 'unsafe-inline'\">",
             f"<title>{verdict}: {escape(report.bundle)}</title><style>{_STYLE}</style>",
             f'<h1><span class="{_mark(report.passed)}">{verdict}</span>: {escape(report.bundle)}</h1>',
-            f"<p>Compared with {escape(report.source)} in PyTorch, FP32.</p>",
+            "<p>Compared with its source in PyTorch, FP32.</p>" * (not report.probes_only),
+            "<table>",
+            *(f"<tr><th>{escape(name)}<td>{escape(value)}" for name, value in report.facts()),
+            "</table>",
             *(f"<p>{escape(note)}</p>" for note in report.notes),
             *(f'<p class="fail">{v.precision}: {escape(v.fault)}</p>' for v in report.variants if v.fault),
             *(_variant(variant, report.pictures) for variant in report.variants),
@@ -55,15 +58,23 @@ def _variant(variant: VariantResult, pictures: list[list[bytes]]) -> str:
             *map(_layer, variant.layers),
             "</table>",
         ]
-    errors = [error for image in variant.images for tile in image.token_errors.values() for error in tile]
-    scale = max([_FLOOR, *errors])
-    if errors:
+    scale = _token_limit(variant)
+    if any(image.token_errors for image in variant.images):
         parts.append(
-            '<h3>Error by token</h3><p class="quiet">Magenta grows with the angle between the rows, up to '
-            f"1 &minus; cosine = {scale:.2g}. Tiles that were not compared are greyed.</p>"
+            '<h3>Error by token</h3><p class="quiet">Magenta grows with the angle between the embeddings, and is '
+            f"full at the gate's limit for one token, 1 &minus; cosine = {scale:.2g}. Tiles that were not compared are "
+            "greyed.</p>"
         )
     parts += [_image(image, files, scale) for image, files in zip(variant.images, pictures, strict=False)]
     return "".join(parts)
+
+
+def _token_limit(variant: VariantResult) -> float:
+    """The gate's limit for one token, as 1 - cosine. A relative error e turns a token by about e squared over 2."""
+    limits = {limit.metric: limit.bound for gate in variant.gates for limit in gate.limits}
+    return max(
+        1 - limits["worst_cosine"] if "worst_cosine" in limits else limits.get("relative_error", 1) ** 2 / 2, _FLOOR
+    )
 
 
 def _gate(gate: GateResult) -> str:
@@ -128,6 +139,6 @@ def _overlay(image: ImageResult, first: int, grid: tuple[int, int], scale: float
                 y, x = top + token // across / down, left + token % across / across
                 cells.append(
                     f'<rect x="{x:.4f}" y="{y:.4f}" width="{1 / across:.4f}" height="{1 / down:.4f}" '
-                    f'opacity="{0.85 * math.sqrt(error / scale):.2f}"><title>{error:.1e}</title></rect>'
+                    f'opacity="{0.85 * math.sqrt(min(error / scale, 1)):.2f}"><title>{error:.1e}</title></rect>'
                 )
     return f'<svg viewBox="0 0 {grid[1]} {grid[0]}" preserveAspectRatio="none">{"".join(cells)}</svg>'

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from visionbridge.bundle.manifest import GateResult, Precision
+from visionbridge.bundle.manifest import GateResult, Origin, Precision
 from visionbridge.errors import GateError
 
 
@@ -52,6 +52,27 @@ class Report(Struct):
     notes: list[str]
     pictures: list[list[bytes]] = []
     """For each image, JPEGs of its grid of tiles, if it has one, and of its last tile. Kept only for a page."""
+    sha256: str = ""
+    """Of the bundle's manifest, which holds the checksum of every other file."""
+    revision: str | None = None
+    parts: dict[str, Origin] = {}
+    """Any adapter, encoder, projector or borrowed processor that the bundle was compared with."""
+    producer: str = ""
+    """The release that exported the bundle."""
+    versions: dict[str, str] = {}
+    """Of the packages that took part in this check."""
+    probes_only: bool = False
+
+    def facts(self) -> list[tuple[str, str]]:
+        """What was compared with what, for people to read."""
+        sources = [("Source", self.source, self.revision)]
+        sources += [(role.capitalize(), part.name, part.revision) for role, part in self.parts.items()]
+        return [
+            ("Bundle", f"{self.bundle}, from {self.producer}"),
+            ("SHA-256", self.sha256),
+            *((role, f"{name} at {revision}" if revision else name) for role, name, revision in sources),
+            ("Versions", ", ".join(f"{name} {version}" for name, version in self.versions.items())),
+        ]
 
     @property
     def passed(self) -> bool:

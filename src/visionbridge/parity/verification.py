@@ -1,6 +1,7 @@
 """`verify`: decides what can be checked here, and checks it."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 
 import msgspec
 
-from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.manifest import parse_precision, split_names
+from visionbridge import __version__
+from visionbridge.bundle.folder import Bundle, PathLike, describe_file
+from visionbridge.bundle.manifest import MANIFEST, parse_precision, split_names
 from visionbridge.bundle.writing import replacing
+from visionbridge.defaults import MAX_NEW_TOKENS, QUESTIONS
 from visionbridge.engines.gpu import find_gpu
 from visionbridge.environment import install_line, missing, require
-from visionbridge.errors import NoSourceError, VisionBridgeError
+from visionbridge.errors import NoSourceError, UnavailableError, VisionBridgeError
 from visionbridge.parity.page import render
 from visionbridge.parity.results import Report, VariantResult
 from visionbridge.progress import task
@@ -24,7 +27,8 @@ from visionbridge.runtime.folders import find_images
 from visionbridge.runtime.images import ImageInput, listed
 from visionbridge.runtime.proving import run_probes
 
-QUESTIONS = "Describe this image.", "Read out the text in this image."
+# By the name that each is imported under.
+_PACKAGES = "torch", "transformers", "peft", "timm", "onnxruntime", "tensorrt", "tensorrt_rtx"
 _DRAWN_SIZES = (800, 600), (427, 1280), (1931, 97)
 
 
@@ -40,6 +44,7 @@ def verify(
     llm: PathLike | None = None,
     parts: Mapping[str, PathLike] | None = None,
     questions: Sequence[str] = QUESTIONS,
+    max_new_tokens: int = MAX_NEW_TOKENS,
     all_tiles: bool = False,
     probes_only: bool = False,
     page: PathLike | None = None,
@@ -50,13 +55,16 @@ def verify(
 
     A failed gate is not an error: see `Report.passed` and `Report.check`. `precision` may name several, or be `all`.
     `model` is the source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
-    With no images, drawn ones are used; if PyTorch or the source is missing too, only the probes are checked.
-    `parts` says where an `encoder`, `projector` or `adapter` now is. `page` is an HTML file to write.
+    With no images, synthetic ones are used. A missing source or PyTorch is an error, unless `probes_only` is set.
+    `parts` says where an `encoder`, `projector`, `adapter` or borrowed `processor` now is. Answers are followed up to
+    `max_new_tokens`. `page` is an HTML file to write.
     """
     opened = Bundle.open(bundle)
     asked = images is not None or answers or model is not None or bool(parts)
     if asked and (probes_only or opened.manifest.geometry is None):
         raise VisionBridgeError("Only the probes are checked here, so images, answers and a model cannot be used.")
+    if max_new_tokens < 1 or (answers and not questions):
+        raise VisionBridgeError("Comparing answers needs a question, and max_new_tokens of 1 or more.")
     if page is not None and Path(page).exists() and Path(page).suffix.lower() not in (".html", ".htm"):
         raise VisionBridgeError(f"{page} exists and is not an HTML file, so it is not replaced.")
     inputs = _named(images)
@@ -65,21 +73,26 @@ def verify(
             opened.checked(name)
     towers = [open_tower(opened, backend, name, device) for name in _precisions(opened, precision)]
     variants = [VariantResult(tower.name, tower.precision, tower.description, []) for tower in towers]
-    report = Report(opened.folder.name, opened.manifest.source.name, variants, [])
+    report = Report(opened.folder.name, "", variants, [], producer=opened.manifest.producer)
+    report.sha256, source = describe_file(opened.folder / MANIFEST).sha256, opened.manifest.source
 
     with nullcontext() if page is None else replacing(page) as partial:
-        subject = None
-        if not probes_only and opened.manifest.geometry is not None:
-            subject = _source(opened, model, processor, trust_remote_code, parts, asked, report.notes)
-        if subject is not None:
+        if probes_only or opened.manifest.geometry is None:
+            report.probes_only = True
+            report.notes.append("Only the probes were checked, against the embeddings that PyTorch gave at export.")
+        else:
+            subject = _source(opened, model, processor, trust_remote_code, parts)
             from visionbridge.parity.comparison import Comparison
 
+            # What was loaded, which the user may have named in place of what the bundle came from.
+            loaded = subject.source
+            source = loaded if loaded.tower_modules else msgspec.structs.replace(source, parts=loaded.parts)
             comparison = Comparison(
                 opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None
             )
             if answers:
                 llm = llm or (model if isinstance(model, str | os.PathLike) else None)
-                comparison.ask(questions, llm, trust_remote_code, (parts or {}).get("adapter"))
+                comparison.ask(questions, llm, trust_remote_code, (parts or {}).get("adapter"), max_new_tokens)
             comparison.run(inputs)
         for tower, variant in zip(towers, variants, strict=True):
             with task(f"Running the {tower.precision} probes"):
@@ -89,14 +102,21 @@ def verify(
                 variant.fault = f"The first stage that fails is {failed.gate}: {'; '.join(failed.failures)}."
                 if " rows" in failed.gate:
                     variant.fault += _culprit(variant)
+        report.source, report.revision, report.parts = source.name, source.revision, source.parts
+        report.versions = _versions()
         if partial is not None:
             partial.write_text(render(report), "utf-8", "replace")
     return report
 
 
+def _versions() -> dict[str, str]:
+    used = {name: str(sys.modules[name].__version__) for name in _PACKAGES if sys.modules.get(name)}
+    return {"visionbridge": __version__, **used}
+
+
 def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, ImageInput]]:
     if images is None:
-        return [("drawn, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_DRAWN_SIZES)]
+        return [("synthetic, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_DRAWN_SIZES)]
     named: list[tuple[str, ImageInput]] = []
     for index, image in enumerate(listed(images)):
         if isinstance(image, str | os.PathLike):
@@ -127,28 +147,18 @@ def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Bac
     return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
 
 
-def _source(
-    bundle: Bundle,
-    model: Any,
-    processor: Any,
-    trust: bool,
-    parts: Mapping[str, PathLike] | None,
-    required: bool,
-    notes: list[str],
-) -> Any:
-    if missing("export") and not required:
-        notes.append(f"Only the probes were checked, since PyTorch is not installed: {install_line('export')}")
-        return None
-    require("Comparing with PyTorch", "export")
+def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapping[str, PathLike] | None) -> Any:
+    instead = "To check only the embeddings that are stored in the bundle, pass --probes-only."
+    if lacking := missing("export"):
+        raise UnavailableError(
+            f"Comparing with PyTorch needs {', '.join(lacking)}. {instead} Otherwise run: {install_line('export')}"
+        )
     from visionbridge.export.models import load_source
 
     try:
         return load_source(bundle, model, processor, trust, parts)
     except NoSourceError as error:
-        if required:
-            raise
-        notes.append(f"Only the probes were checked. {error}")
-        return None
+        raise NoSourceError(f"{error} {instead}") from error
 
 
 def _culprit(variant: VariantResult) -> str:

@@ -64,11 +64,12 @@ class Bridge:
         text: str | Sequence[str],
         features: Features = (),
         padding_side: PaddingSide = "left",
-        add_special_tokens: bool = True,
+        add_special_tokens: bool | None = None,
     ) -> Prompt:
         """Tokenize text that has one placeholder for each image, as the model's processor would.
 
-        Padding is on the left by default, since generation from a batch is wrong otherwise.
+        Padding is on the left by default, since generation from a batch is wrong otherwise. The tokenizer's special
+        tokens are added unless the text already starts with its first token, or `add_special_tokens` says otherwise.
         """
         return self._prompter(text, features, padding_side, add_special_tokens)
 

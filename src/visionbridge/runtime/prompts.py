@@ -57,12 +57,20 @@ def image_text(text: Text, image: ImageFeatures) -> str:
     return "".join([*parts, layout.overview]).replace("{rows}", text.placeholder * (count // (down * across + 1)))
 
 
+def lacks_first_token(how: Text, text: str) -> bool:
+    """False if a chat template has already written the tokenizer's first token, as Gemma's and Llama's do."""
+    first = how.special_tokens.get("bos_token")
+    return not (
+        first and (text.replace(how.image_marker, "") if how.layout.place == "front" else text).startswith(first)
+    )
+
+
 class Prompter:
     def __init__(self, text: Text, tokenizer_file: Path) -> None:
         self._text, self.tokenizer = text, open_tokenizer(tokenizer_file)
 
     def __call__(
-        self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool
+        self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool | None
     ) -> Prompt:
         texts, text = [texts] if isinstance(texts, str) else list(texts), self._text
         if not texts or not all(isinstance(one, str) for one in texts):
@@ -84,8 +92,10 @@ class Prompter:
             seen = image_attention_mask(slots, ids == self.tokenizer.token_to_id(text.special_tokens["eos_token"]))
         return Prompt(ids, mask, position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots), seen)
 
-    def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool) -> list[int]:
+    def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> list[int]:
         layout, pieces = self._text.layout, text.split(self._text.image_marker)
+        if add_special_tokens is None:
+            add_special_tokens = lacks_first_token(self._text, text)
         if self._text.marker and self._text.placeholder in text:
             raise VisionBridgeError(f"Write {self._text.marker} for an image, not {self._text.placeholder}.")
         for image in images:

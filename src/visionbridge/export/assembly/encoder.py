@@ -18,7 +18,7 @@ from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.encoders import state_indices
 from visionbridge.export.families import blip2
-from visionbridge.export.processors import fixed_size, settings_of, timm_rule, with_overrides
+from visionbridge.export.processors import check_padding, fixed_size, timm_rule, with_overrides
 
 DEFAULT_LAYER = -2
 _VISION_HALVES = {"clip": "CLIPVisionModel", "siglip": "SiglipVisionModel"}
@@ -100,12 +100,14 @@ def load_encoder(
         require("A timm encoder", "timm")
     images = _processor(checkpoint, kind, overrides)
     geometry = timm_rule(images) if kind == "timm_wrapper" else fixed_size(images)
+    check_padding(overrides, geometry)
     module: nn.Module
     features: Callable[[Tensor], Tensor]
     if kind == "blip-2":
         if layer is not None or class_token:
             raise VisionBridgeError("BLIP-2 gives its Q-Former's queries, so no layer or class token can be chosen.")
-        model = halves.load_tower(checkpoint, blip2.FAMILY.tower_modules).model
+        model, *_, missing = halves.load_tower(checkpoint, blip2.FAMILY.tower_modules)
+        halves.refuse_missing(checkpoint, missing)
         model.language_projection = nn.Identity()
         module, features = blip2.Body(model, geometry), lambda pixels: model.get_image_features(pixels).pooler_output
     else:
@@ -130,6 +132,4 @@ def _processor(checkpoint: Checkpoint, kind: str, overrides: Mapping[str, object
     images = checkpoint.load(transformers.AutoImageProcessor, "the image processor")
     if overrides and kind == "timm_wrapper":
         raise VisionBridgeError("A timm encoder's preprocessing comes from its config, and cannot be overridden.")
-    if overrides.get("do_pad") and kind.startswith("clip"):  # LLaVA-1.5's padding to a square
-        images = transformers.LlavaImageProcessor(**settings_of(images))
     return with_overrides(SimpleNamespace(image_processor=images), overrides).image_processor

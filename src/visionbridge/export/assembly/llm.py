@@ -6,6 +6,7 @@ from visionbridge.bundle.text import Layout
 from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.halves import sample_embedding
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.errors import VisionBridgeError
 from visionbridge.export.language import token_id
 from visionbridge.export.subject import Language
 
@@ -14,6 +15,9 @@ PLACEHOLDER = "<image>"
 
 def load_language(llm: Checkpoint, adapter: Adapter | None = None) -> Language:
     """With no placeholder in the vocabulary, rows go before the text."""
-    tokenizer = llm.load(AutoTokenizer, "the tokenizer")
+    words = adapter.source if adapter is not None and adapter.source.has_tokenizer else llm
+    if not words.has_tokenizer:
+        raise VisionBridgeError(f"{llm.location} has no tokenizer. Copy that of the model it was tuned from into it.")
+    tokenizer = words.load(AutoTokenizer, "the tokenizer")
     layout = Layout(place="front" if token_id(tokenizer, PLACEHOLDER) is None else "marker")
     return Language(tokenizer, PLACEHOLDER, layout, tokenizer.chat_template, None, *sample_embedding(llm, adapter))

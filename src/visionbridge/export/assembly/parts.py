@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Origin, Source
-from visionbridge.checkpoints.adapters import Adapter, is_tower_key
-from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint, locate_part, remember
+from visionbridge.checkpoints.adapter_names import is_tower_key
+from visionbridge.checkpoints.adapters import Adapter
+from visionbridge.checkpoints.locating import Checkpoint, locate_part, remember
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.assembly.encoder import VisionEncoder, load_encoder
+from visionbridge.export.answers import llm_loader
+from visionbridge.export.assembly.encoder import DEFAULT_LAYER, VisionEncoder, load_encoder
 from visionbridge.export.assembly.llm import load_language
 from visionbridge.export.pipeline import export
 from visionbridge.export.projectors.files import load_projector, own_name, projector_notes
-from visionbridge.export.projectors.kinds import Projector
+from visionbridge.export.projectors.kinds import MLP, Linear, Projector
+from visionbridge.export.projectors.training_config import TrainingConfig
 from visionbridge.export.reference import Calls, Reference
 from visionbridge.export.subject import ImageSubject, Language, ProjectorSubject, Subject
 from visionbridge.progress import log, task
@@ -34,6 +37,8 @@ class Parts:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """`feature_layer`, `class_token` and `activation`, where they were chosen."""
     overrides: Mapping[str, object] = field(default_factory=dict)
+    unsaid_activation: str | None = None
+    """For a bundle of format 2, which did not record that it had taken GELU for granted."""
 
 
 def export_parts(
@@ -48,6 +53,7 @@ def export_parts(
     class_token: bool | None = None,
     activation: str | None = None,
     adapter: PathLike | None = None,
+    answers: bool = False,
     processor_overrides: Mapping[str, object] | None = None,
     trust_remote_code: bool = False,
     engine: bool = True,
@@ -55,7 +61,9 @@ def export_parts(
 ) -> Bundle:
     """Export a projector's file, after `encoder` or alone. `encoder`, `llm` and `adapter` are hub ids or folders.
 
-    The features are those of `feature_layer`, -2 by default, without the class token. A file from `align` says both.
+    A setting that is not given is read from a file that `align` wrote, or from LLaVA's config.json beside the file.
+    Where neither says, the features are those of layer -2 without the class token, and images are not padded.
+    With `answers`, the LLM is loaded, and INT8 and FP8 are judged by its answers.
     """
     chosen = {"feature_layer": feature_layer, "class_token": class_token, "activation": activation}
     settings = {name: value for name, value in chosen.items() if value is not None}
@@ -67,18 +75,46 @@ def export_parts(
         for name, value in trained.items():
             if own.setdefault(name, value) != value:
                 raise VisionBridgeError(f"{projector} was trained with {name}={value}, not {own[name]}.")
+    if encoder is not None and "settings" not in notes:
+        _follow_training_config(Path(projector), settings, overrides)
+    if answers and None in (encoder, llm):
+        raise VisionBridgeError("--answers needs an --encoder and an --llm.")
     found = [None if name is None else Checkpoint.find(name, None, trust_remote_code) for name in (encoder, llm)]
-    tuned = None if adapter is None else Checkpoint.find(adapter, config=ADAPTER_CONFIG)
-    parts = Parts(found[0], Path(projector).resolve(), found[1], tuned, settings, overrides)
+    tuned = None if adapter is None else Checkpoint.find(adapter, kind="adapter")
+    parts = Parts(found[0], Path(projector).absolute(), found[1], tuned, settings, overrides)
     for role, checkpoint in zip(("encoder", "llm"), found, strict=True):
         if checkpoint is not None and notes.get(role, checkpoint.origin.name) != checkpoint.origin.name:
             log.warning("The projector was trained with the %s %s, not %s.", role, notes[role], checkpoint.origin.name)
-    bundle = export(lambda: parts_subject(parts), out, precision, calibration, engine, force)
+    bundle = export(
+        lambda: parts_subject(parts),
+        out,
+        precision,
+        calibration,
+        engine,
+        force,
+        llm_loader(parts.llm, tuned) if answers else None,
+    )
     remember(bundle, "projector", parts.projector)
     for role, checkpoint in ("", parts.llm), ("encoder", parts.encoder), ("adapter", tuned):
         if checkpoint is not None:
             checkpoint.remember_for(bundle, role)
     return bundle
+
+
+def _follow_training_config(projector: Path, settings: dict[str, Any], overrides: dict[str, object]) -> None:
+    """Fills in what the user did not choose."""
+    config = TrainingConfig.beside(projector)
+    for own, name in (settings, "feature_layer"), (settings, "class_token"), (overrides, "do_pad"):
+        if name not in own:
+            # Not padding is what an encoder's processor does by itself.
+            if (value := config.setting(name)) is not None and (value or name != "do_pad"):
+                own[name] = value
+        elif config.settings.get(name, own[name]) != own[name]:
+            log.warning("Using %s=%s, although %s says %s.", name, own[name], config.path, config.settings[name])
+    assumed = [f"the encoder's layer {DEFAULT_LAYER} (--feature-layer)"] * ("feature_layer" not in settings)
+    assumed += ["no padding (--processor do_pad=true)"] * ("do_pad" not in {*overrides, *config.settings})
+    if assumed:
+        log.warning("Nothing says how %s was trained, so this assumes %s.", projector.name, " and ".join(assumed))
 
 
 def parts_of(bundle: Bundle, given: Mapping[str, PathLike], trust_remote_code: bool) -> Parts:
@@ -87,7 +123,7 @@ def parts_of(bundle: Bundle, given: Mapping[str, PathLike], trust_remote_code: b
     encoder = Checkpoint.of(bundle, given.get("encoder"), "--encoder", trust_remote_code, "encoder")
     projector = Path(given.get("projector") or locate_part(bundle, "projector", "--projector"))
     adapter = Checkpoint.adapter_of(bundle, given.get("adapter"))
-    return Parts(encoder, projector, None, adapter, source.settings, source.processor_overrides)
+    return Parts(encoder, projector, None, adapter, source.settings, source.processor_overrides, "gelu")
 
 
 class _Tower(nn.Module):
@@ -101,7 +137,7 @@ class _Tower(nn.Module):
 
 def parts_subject(parts: Parts) -> Subject:
     with task("Loading the parts"):
-        projector = load_projector(parts.projector, parts.settings.get("activation"))
+        projector = load_projector(parts.projector, parts.settings.get("activation"), parts.unsaid_activation)
         adapter = None if parts.adapter is None else Adapter.read(parts.adapter)
         language = None if parts.llm is None else load_language(parts.llm, adapter)
         encoder = own = None
@@ -115,9 +151,10 @@ def parts_subject(parts: Parts) -> Subject:
     origins = {name: part.origin for name, part in (("encoder", parts.encoder), ("adapter", parts.adapter)) if part}
     origins["projector"] = Origin("file", parts.projector.name)
     main = parts.llm.origin if parts.llm else Origin("memory", parts.projector.name)
-    source = Source(
-        main.kind, main.name, FAMILY, main.revision, (), dict(parts.overrides), origins, dict(parts.settings)
-    )
+    settings = dict(parts.settings)
+    if isinstance(projector, MLP):
+        settings["activation"] = projector.activation_name
+    source = Source(main.kind, main.name, FAMILY, main.revision, (), dict(parts.overrides), origins, settings)
     if encoder is None:
         return ProjectorSubject(source, projector, projector.vision_dim, language)
     tower = _Tower(encoder.module, projector).eval()
@@ -138,11 +175,15 @@ def check_widths(encoder: VisionEncoder | None, projector: Projector, language: 
 
 def _merge(adapter: Adapter, encoder: nn.Module | None, projector: Projector) -> None:
     def in_projector(key: str) -> str | None:
-        return own_name(key) if re.search(r"(projector|llama_proj)\.", key) else None
+        return f"projector.{own_name(key)}" if re.search(r"(projector|llama_proj)\.", key) else None
 
     def in_encoder(key: str) -> str | None:
         return re.sub(r"(vision_tower\.)+", "", key) if is_tower_key(key) and not in_projector(key) else None
 
-    adapter.merge(projector, in_projector)
+    layers: Any = projector
+    if isinstance(projector, Linear):  # PEFT adapts only an nn.Linear, so one is given the same parameters
+        layers = nn.Linear(projector.vision_dim, projector.llm_dim, device="meta")
+        layers.weight, layers.bias = projector.weight, projector.bias
+    replace(adapter, name_in_model=in_projector).merge(nn.ModuleDict({"projector": layers}))
     if encoder is not None:
-        adapter.merge(encoder, in_encoder)
+        replace(adapter, name_in_model=in_encoder).merge(encoder)

@@ -1,6 +1,6 @@
 """What a model family must say about itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ class Family(Calls):
     layout: Callable[[Any, Any], Layout] = lambda processor, config: Layout()
     placeholder: Callable[[Any], str] = lambda processor: str(processor.image_token)
     """The token that stands for one row."""
+    processor_defaults: Callable[[Any], Mapping[str, Any]] = lambda config: {}
+    """From the config: settings of the processor that earlier releases of transformers did not save."""
     spatial: bool = True
     """False if the rows are learned queries."""
     deepstack: Callable[[Any], int] = lambda config: 0

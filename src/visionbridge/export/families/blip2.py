@@ -35,6 +35,7 @@ FAMILY = Family(
     geometry=lambda processor, config: fixed_size(processor.image_processor),
     layout=lambda processor, config: Layout(place="front"),
     body=Body,
+    processor_defaults=lambda config: {"num_query_tokens": config.num_query_tokens},
     spatial=False,
     ask=lambda processor, text, images: processor(text=[text], images=images),
 )

@@ -27,6 +27,7 @@ FAMILY = Family(
     tower_modules=("vision_tower", "multi_modal_projector"),
     geometry=geometry,
     layout=layout,
+    processor_defaults=lambda config: {"image_seq_length": config.mm_tokens_per_image},
     body=lambda model, geometry: nn.Sequential(Normed(model.vision_tower), model.multi_modal_projector),
     placeholder=lambda processor: processor.tokenizer.image_token,
 )

@@ -78,6 +78,7 @@ FAMILY = Family(
     geometry=geometry,
     layout=layout,
     body=Body,
+    processor_defaults=lambda config: {"image_seq_len": config.perceiver_config.resampler_n_latents},
     pictures=pictures,
     spatial=False,
 )

@@ -67,4 +67,8 @@ FAMILY = Family(
     layout=layout,
     body=Body,
     features=features,
+    processor_defaults=lambda config: {
+        "image_seq_len": (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor)
+        ** 2
+    },
 )

@@ -46,5 +46,6 @@ FAMILY = Family(
     geometry=geometry,
     layout=lambda processor, config: Layout(f"{processor.start_image_token}{{rows}}{processor.end_image_token}"),
     body=Body,
+    processor_defaults=lambda config: {"image_seq_length": config.image_seq_length},
     settings=lambda processor: {"crop_to_patches": True},
 )

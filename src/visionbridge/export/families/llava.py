@@ -21,10 +21,19 @@ class Body(nn.Module):
         return self.projector(torch.cat([state[:, self.first_token :] for state in self.encoder(pixels)], dim=-1))
 
 
+def processor_defaults(config: Any) -> dict[str, Any]:
+    return {
+        "patch_size": config.vision_config.patch_size,
+        "vision_feature_select_strategy": config.vision_feature_select_strategy,
+        "num_additional_image_tokens": int(config.vision_config.model_type == "clip_vision_model"),
+    }
+
+
 FAMILY = Family(
     model_types=("llava",),
     encoders=ENCODERS,
     tower_modules=("vision_tower", "multi_modal_projector"),
     geometry=lambda processor, config: fixed_size(processor.image_processor),
     body=Body,
+    processor_defaults=processor_defaults,
 )

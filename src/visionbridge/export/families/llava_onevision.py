@@ -21,4 +21,14 @@ def geometry(processor: Any, config: Any) -> BestFit:
     )
 
 
-FAMILY = replace(llava_next.FAMILY, model_types=("llava_onevision",), geometry=geometry)
+def processor_defaults(config: Any) -> dict[str, Any]:
+    return {
+        "num_image_tokens": (config.vision_config.image_size // config.vision_config.patch_size) ** 2,
+        "vision_feature_select_strategy": config.vision_feature_select_strategy,
+        "vision_aspect_ratio": config.vision_aspect_ratio,
+    }
+
+
+FAMILY = replace(
+    llava_next.FAMILY, model_types=("llava_onevision",), geometry=geometry, processor_defaults=processor_defaults
+)

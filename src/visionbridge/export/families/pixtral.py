@@ -83,6 +83,10 @@ FAMILY = Family(
     geometry=geometry,
     layout=lambda processor, _: Layout("{rows}" + processor.image_end_token, line_break=processor.image_break_token),
     body=Body,
+    processor_defaults=lambda config: {
+        "patch_size": config.vision_config.patch_size,
+        "spatial_merge_size": getattr(config, "spatial_merge_size", 1),
+    },
     features=features,
     settings=lambda processor: {"patch_size": processor.patch_size * processor.spatial_merge_size},
 )

@@ -1,8 +1,8 @@
 """INT8 and FP8: calibrate, smooth, search, quantize, and put the rest in FP16."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows, token_errors
-from visionbridge.bundle.limits import has_margin
-from visionbridge.bundle.manifest import Precision, Quantization
+from visionbridge.bundle.limits import LIMITS, WITH_ANSWERS, Limits, has_margin
+from visionbridge.bundle.manifest import GateResult, Precision, Quantization
 from visionbridge.errors import GateError
 from visionbridge.export.graphs.files import cpu_backend, save_variant
 from visionbridge.export.precision.calibration import Activations, observe
@@ -23,11 +23,21 @@ from visionbridge.export.precision.recipes import FORMATS, Format, choose_recipe
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest, rank_by_harm
 from visionbridge.export.precision.smoothing import Rounded, smooth
-from visionbridge.progress import task, track
+from visionbridge.progress import log, task, track
+from visionbridge.runtime.backends import Backend
 
 _RANKING_TILES = 2
 # The images set aside are few, and others will be harder, so they may use only this share of the gate's allowance.
 _MARGIN = 0.6
+_WORTHWHILE_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    limits: Limits
+    """The tightest that it is well inside. Empty if it is not good enough."""
+    errors: list[float]
+    """Each item's worst relative error."""
 
 
 @dataclass
@@ -41,54 +51,81 @@ class Quantizer:
     """Sets of single items that are not among `fitting`, with PyTorch's rows. The search must satisfy each set."""
     surveyed: Sequence[Batch]
     untouched: Collection[str]
+    answers: Callable[[Backend], GateResult] | None = None
+    """The gate on answers. With it, the embeddings are held to wider limits."""
 
     @cached_property
     def _seen(self) -> dict[str, Activations]:
         return observe(self.graph, self.fitting)
 
-    def convert(self, precision: Precision) -> tuple[ir.Model, Quantization]:
+    def convert(self, precision: Precision) -> tuple[ir.Model, Quantization, Limits]:
+        """The graph, how much of it is in 8 bits, and the limits that its embeddings were held to."""
         format, groups = FORMATS[precision], find_groups(ir.load(self.graph))
         seen = self._seen
         every: dict[str, Rounded] = {}
         for name in track(list(groups), "Smoothing and rounding weights"):
             every |= _round_group(groups[name], seen[name], format)
-        layers = self._search(every, precision)
+        layers, limits = self._search(every, precision)
         graph = self._smoothed(layers)
         model = quantize(to_half(ir.load(graph), ir.DataType.FLOAT16, survey(graph, self.surveyed)), layers, format)
         work = {str(x.matmul.name): seen[name].tokens * x.weight.size for name in groups for x in groups[name]}
-        return model, Quantization(
-            linear_share=round(sum(work[name] for name in layers) / sum(work.values()), 4),
+        if (share := sum(work[name] for name in layers) / sum(work.values())) < _WORTHWHILE_SHARE:
+            log.warning(
+                "Only %.0f%% of the linear layers' work can be in %s. %s",
+                100 * share,
+                precision,
+                self._advice(precision),
+            )
+        done = Quantization(
+            linear_share=round(share, 4),
             layers=len(layers),
             float_layers=len(every) - len(layers),
             rotations=len({id(layer.recipe) for layer in layers.values() if layer.recipe.rotated}),
         )
+        return model, done, limits
+
+    def _advice(self, precision: Precision) -> str:
+        finer = "int8, which rounds more finely, or fp16" if precision == "fp8" else "fp16"
+        judged = ", or pass --answers to let the LLM's answers decide" * (self.answers is None)
+        return f"Use {finer}{judged}."
 
     def _smoothed(self, layers: Mapping[str, Rounded]) -> Path:
         model = smooth(ir.load(self.graph), layers, self.untouched)
         return self.scratch / save_variant(model, self.scratch, "fp32").graph
 
-    def _search(self, every: dict[str, Rounded], precision: Precision) -> dict[str, Rounded]:
-        def attempt(layers: Mapping[str, Rounded]) -> tuple[bool, list[float]]:
-            with task(f"Trying {precision} with {len(every) - len(layers)} of {len(every)} layers in float"):
-                model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
-                run = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision).run_whole
-                sets = [[(run(item), rows) for item, rows in trial] for trial in self.trials]
-            errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
-            return all(has_margin(compare_rows(pairs, precision), _MARGIN) for pairs in sets), errors
-
-        enough, errors = attempt(every)
-        if enough:
-            return every
+    def _search(self, every: dict[str, Rounded], precision: Precision) -> tuple[dict[str, Rounded], Limits]:
+        first = self._attempt(every, len(every), precision)
+        if first.limits:
+            return every, first.limits
         items = [item for trial in self.trials for item, _ in trial]
-        hardest = [items[index] for index in np.argsort(errors)[-_RANKING_TILES:]]
+        hardest = [items[index] for index in np.argsort(first.errors)[-_RANKING_TILES:]]
         ranking = rank_by_harm(self._smoothed(every), every, FORMATS[precision], hardest)
 
         def without(worst: int) -> dict[str, Rounded]:
             return {name: every[name] for group in ranking[worst:] for name in group}
 
-        if layers := without(fewest(len(ranking), lambda count: attempt(without(count))[0])):
-            return layers
-        raise GateError(f"No layer of this tower can be in {precision} and leave its rows well inside their gate.")
+        @cache
+        def limits_without(worst: int) -> Limits:
+            return self._attempt(without(worst), len(every), precision).limits
+
+        count = fewest(len(ranking), lambda count: bool(limits_without(count)))
+        if layers := without(count):
+            return layers, limits_without(count)
+        raise GateError(
+            f"No layer of this tower can be in {precision} and stay well inside its gates. {self._advice(precision)}"
+        )
+
+    def _attempt(self, layers: Mapping[str, Rounded], total: int, precision: Precision) -> _Attempt:
+        with task(f"Trying {precision} with {total - len(layers)} of {total} layers in float"):
+            model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
+            tower = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision)
+            sets = [[(tower.run_whole(item), rows) for item, rows in trial] for trial in self.trials]
+            errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
+            for limits in [LIMITS[f"{precision} rows"], *[WITH_ANSWERS] * (self.answers is not None)]:
+                if all(has_margin(compare_rows(pairs, precision, limits=limits), _MARGIN) for pairs in sets):
+                    good = self.answers is None or has_margin(self.answers(tower), _MARGIN)
+                    return _Attempt(limits if good else (), errors)
+        return _Attempt((), errors)
 
 
 def _round_group(linears: list[Linear], seen: Activations, format: Format) -> dict[str, Rounded]:

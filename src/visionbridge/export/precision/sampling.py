@@ -1,7 +1,7 @@
 """A bounded sample of the user's images or features, to calibrate on."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ class Calibration:
 
     fitting: list[Batch]
     held_out: list[Batch]
+    held_out_files: list[Path] = field(default_factory=list)
 
 
 def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, ...] | None = None) -> Calibration:
@@ -35,6 +36,7 @@ def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, .
         raise VisionBridgeError(f"The calibration folder {folder} does not exist.")
     random, paths = np.random.default_rng(0), find_images([folder])
     images: dict[bytes, list[Batch]] = {}
+    files: dict[bytes, Path] = {}
     for index in random.permutation(len(paths))[:_MOST_OPENED]:
         image = load_image(paths[index])
         try:
@@ -50,8 +52,9 @@ def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, .
         # The whole image, which is the last item, and then parts of it.
         ordered = [items[i] for i in (-1, *random.permutation(len(items) - 1))]
         if varied := [item for item in ordered if picture_of(item)[::2, ::2].std((0, 1)).max() > _BLANK_LEVELS]:
+            digest = hashlib.sha256(items[-1].items.tobytes()).digest()
             # Copies, or each would keep all of its image's tiles in memory.
-            images[hashlib.sha256(items[-1].items.tobytes()).digest()] = [x[[0]] for x in varied[:_TILES_PER_IMAGE]]
+            images[digest], files[digest] = [x[[0]] for x in varied[:_TILES_PER_IMAGE]], paths[index]
         if len(images) == _MOST_IMAGES:
             break
     if len(images) < _FEWEST_IMAGES:
@@ -59,7 +62,7 @@ def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, .
             f"Calibration needs at least {_FEWEST_IMAGES} different images that are not blank, and {folder} has "
             f"{len(images)} such among {min(len(paths), _MOST_OPENED)}."
         )
-    return _split(list(images.values()))
+    return replace(_split(list(images.values())), held_out_files=list(files.values())[::_SET_ASIDE])
 
 
 def sample_features(source: PathLike, width: int) -> Calibration:

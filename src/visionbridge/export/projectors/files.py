@@ -14,16 +14,24 @@ from visionbridge.bundle.writing import write_file
 from visionbridge.checkpoints.weights import read_metadata, read_weights
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.projectors.kinds import MLP, Linear, Perceiver, Projector, QFormer
+from visionbridge.export.projectors.training_config import TrainingConfig
 
 # What LLaVA, PEFT, transformers, MiniGPT-4 and wrappers for training put before a projector's own names.
 _PREFIX = re.compile(r"\A((base_model|model|module|_orig_mod)\.)*((mm_|multi_modal_)?projector\.|llama_proj\.)?")
+_LLAVAS_NAMES = re.compile(r"(\A|\.)(mm_projector\.|linear_[12]\.)")
 _NOTES = "visionbridge"
+_ACTIVATIONS = {"GELU(approximate='none')": "gelu", "GELU(approximate='tanh')": "gelu_pytorch_tanh"}
+_ACTIVATIONS |= {"ReLU()": "relu", "SiLU()": "silu"}
 
 
 def save_projector(projector: nn.Module, path: PathLike, notes: Mapping[str, object] | None = None) -> None:
     """As safetensors. `notes` say what it was trained between."""
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in projector.state_dict().items()}
-    write_file(path, save(state, {_NOTES: json.dumps(notes or {})}))
+    notes = dict(notes or {})
+    if not isinstance(projector, Projector):  # one of ours keeps any activation but GELU among its weights
+        between = {_ACTIVATIONS.get(repr(layer)) for layer in projector.children() if not isinstance(layer, nn.Linear)}
+        notes["activation"] = between.pop() if len(between) == 1 else None
+    write_file(path, save(state, {_NOTES: json.dumps(notes)}))
 
 
 def projector_notes(path: PathLike) -> dict[str, Any]:
@@ -35,17 +43,21 @@ def own_name(key: str) -> str:
     return re.sub(r"\Alinear_([12])\.", lambda found: f"{2 * int(found[1]) - 2}.", key)
 
 
-def load_projector(path: PathLike, activation: str | None = None) -> Projector:
-    """From safetensors, or from a pickle of tensors alone. `activation` is for an MLP whose file does not say."""
-    weights = read_weights(Path(path))
+def load_projector(path: PathLike, activation: str | None = None, otherwise: str | None = None) -> Projector:
+    """From safetensors, or from a pickle of tensors alone.
+
+    An MLP whose files do not say what its activation is needs `activation`, or else takes `otherwise`.
+    """
+    weights = read_weights(path := Path(path))
     keys = {own_name(key): key for key in weights}
     state = {name: weights[key] for name, key in keys.items()}
     if repeated := sorted(set(weights) - set(keys.values())):
         raise VisionBridgeError(
             f"{path} holds more than one projector: {repeated[0]} and {keys[own_name(repeated[0])]}."
         )
+    said = activation if "activation" in state else activation or _activation_of(path, weights) or otherwise
     try:
-        projector = _empty(state, activation)
+        projector = _empty(state, said if "2.weight" in state else activation)
     except (KeyError, ValueError, IndexError) as error:
         raise VisionBridgeError(
             f"{path} is not a Linear, MLP, Q-Former or Perceiver projector. Its keys begin: "
@@ -62,7 +74,20 @@ def load_projector(path: PathLike, activation: str | None = None) -> Projector:
         projector.load_state_dict(expected | state)
     except RuntimeError as error:
         raise VisionBridgeError(f"The layers in {path} do not fit each other: {summary(error, -1)}") from error
+    if "2.weight" in state and "activation" not in state and said is None:
+        raise VisionBridgeError(
+            f"Nothing says which activation the MLP in {path} was trained with, and no gate could tell a wrong one. "
+            "Name it with --activation, such as gelu, gelu_pytorch_tanh, relu or silu."
+        )
     return projector.eval()
+
+
+def _activation_of(path: Path, weights: Mapping[str, Tensor]) -> str | None:
+    """From the file's own notes, or else from LLaVA's config.json beside it, or else from LLaVA's names."""
+    if _NOTES in read_metadata(path):
+        return projector_notes(path).get("activation", "gelu")
+    named = "gelu" if all(map(_LLAVAS_NAMES.search, weights)) else None
+    return TrainingConfig.beside(path).setting("activation") or named
 
 
 def _empty(state: Mapping[str, Tensor], activation: str | None) -> Projector:

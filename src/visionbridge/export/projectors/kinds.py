@@ -60,6 +60,7 @@ class MLP(Projector):
         super().__init__(vision_dim, llm_dim, depth=depth, hidden=min(inner, default=1))
         if activation not in ACT2FN:
             raise VisionBridgeError(f"Unknown activation {activation!r}. Choose from: {', '.join(sorted(ACT2FN))}.")
+        self.activation_name = activation
         if activation != "gelu":
             self.register_buffer("activation", torch.tensor(list(activation.encode()), dtype=torch.uint8))
         for index, widths in enumerate(pairwise([vision_dim, *inner, llm_dim])):

@@ -1,0 +1,55 @@
+"""Judges 8-bit variants by the LLM's answers, on the calibration images that were set aside."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.manifest import GateResult
+from visionbridge.defaults import QUESTIONS
+from visionbridge.errors import GateError
+from visionbridge.export.answers import Examiner, LlmLoader, Tally
+from visionbridge.export.graphs.files import cpu_backend
+from visionbridge.progress import task, track
+from visionbridge.runtime import Bridge, Encoder
+from visionbridge.runtime.backends import Backend
+from visionbridge.runtime.drawings import scene
+
+# Every answer's logits are kept until the search ends.
+_ANSWER_TOKENS = 128
+
+
+class AnswerGate:
+    """The reference is the FP32 graph, which has passed its gate, since PyTorch's tower has been freed by now."""
+
+    def __init__(self, bundle: Bundle, load_llm: LlmLoader, images: Sequence[Path]) -> None:
+        self._bundle, self._images = bundle, images
+        encoder = Encoder(bundle, cpu_backend(bundle.folder, bundle.variant("fp32"), "fp32"), 0)
+        with task("Loading the language model"):
+            llm = load_llm(encoder)
+        unrelated = encoder.encode([scene(320, 240, 20)], prompt=QUESTIONS[0])[0].embeddings
+        self._examiner = Examiner(Bridge(bundle), llm, unrelated, _ANSWER_TOKENS)
+        self._exams = [
+            [self._examiner.set_exam(features, [text])[0] for text, features in self._encode(encoder, image).items()]
+            for image in track(images, "Asking the language model")
+        ]
+        (control,) = self._examiner.gates(Tally(), "fp32", False)
+        if not control.passed:
+            raise GateError(
+                f"The LLM's answers hardly depend on the image ({control.failures[0]}), so they cannot vouch for a "
+                "variant. Export without --answers."
+            )
+
+    def __call__(self, tower: Backend) -> GateResult:
+        encoder, tally = Encoder(self._bundle, tower, 0), Tally()
+        for image, exam in zip(self._images, self._exams, strict=True):
+            features = self._encode(encoder, image)
+            for question in exam:
+                self._examiner.score(question, features[question.text], tally)
+        return self._examiner.gates(tally, tower.precision, tower.simulated)[0]
+
+    def _encode(self, encoder: Encoder, image: Path) -> dict[str, Any]:
+        """For each question. The embeddings are the same for all, unless the tower reads the prompt."""
+        if self._bundle.manifest.instruction is None:
+            return dict.fromkeys(QUESTIONS, encoder.encode([image])[0])
+        return {text: encoder.encode([image], prompt=text)[0] for text in QUESTIONS}
