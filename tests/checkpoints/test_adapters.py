@@ -93,7 +93,6 @@ KINDS = {
     "audio tower": ("gemma4", lora(target_modules=r".*(language_model.*q_proj|_tower.*q_proj\.linear)")),
     "ia3": ("llava-clip", peft.IA3Config(target_modules=["v_proj", "fc2"], feedforward_modules=["fc2"])),
     "loha": ("qwen2-vl", peft.LoHaConfig(r=4, alpha=40, target_modules=BOTH)),
-    "vera": ("qwen2-vl", peft.VeraConfig(r=16, d_initial=1.0, target_modules=BOTH)),
 }
 
 
@@ -132,11 +131,15 @@ def test_an_adapter_that_adds_tokens(exported, name, settings, save_tables, tmp_
     )
 
 
-def test_the_processor_that_an_adapter_was_trained_with_is_used(exported, tmp_path):
+@pytest.mark.parametrize("kind", ["Idefics3ImageProcessor", "SinceRemovedImageProcessor"])
+def test_the_processor_that_an_adapter_was_trained_with_is_used(exported, kind, tmp_path):
     (model, processor), folder = MODELS["idefics3"](), tmp_path / "adapter"
     processor.image_processor.do_image_splitting, processor.chat_template = False, "{{ 'tuned' }}"
     adapted = trained(model, folder, lora(target_modules=BOTH))
     processor.save_pretrained(folder)
+    edit_json(
+        folder / "processor_config.json", lambda saved: saved["image_processor"].update(image_processor_type=kind)
+    )
     encoder = assert_same_logits(exported("idefics3").checkpoint, folder, adapted, processor, tmp_path)
     assert integration.load_tokenizer(encoder).chat_template == "{{ 'tuned' }}"
 

@@ -148,7 +148,7 @@ def test_one_loud_token_does_not_set_the_step_for_the_rest(calibration, tmp_path
 
 def test_the_search_keeps_just_the_layer_at_fault_in_float(calibration, tmp_path):
     options = {"precision": "int8", "calibration": calibration, "image_size": 32, "mean": 0.5, "std": 0.5}
-    bundle = export_modules(Hard(cancelled=2000.0), nn.Identity(), tmp_path / "b", **options)
+    bundle = export_modules(Hard(cancelled=500.0), nn.Identity(), tmp_path / "b", **options)
     graph = ir.load(bundle.folder / "int8.onnx").graph
     products = [node for node in graph if node.op_type == "MatMul" and "linear" in node.name]
     assert [node.inputs[1].producer() is not None for node in products] == [True, False, True]
@@ -189,8 +189,8 @@ def test_wider_limits_are_earned_by_the_llms_answers(calibration, short_answers,
 
 
 def test_answers_that_suffer_keep_layers_in_float_although_the_embeddings_pass(calibration, short_answers, tmp_path):
-    model, processor = attending(1)
-    model.lm_head.weight.mul_(60)
+    model, processor = attending(10)
+    model.model.language_model.layers[0].self_attn.q_proj.weight.mul_(10)  # sharp attention magnifies small errors
     options = {"precision": "int8", "calibration": calibration, "engine": False}
     unasked, asked = (export_model(model, tmp_path / str(a), processor, answers=a, **options) for a in (False, True))
     assert unasked.variant("int8").quantization.float_layers == 0 < asked.variant("int8").quantization.float_layers

@@ -106,7 +106,7 @@ class Examiner:
         return None if tally.add(logits, question.logits) else int(_differs(logits, question.logits).nonzero()[0])
 
     def sit(self, question: Question, ours: ImageFeatures, tally: Tally) -> tuple[str, str]:
-        """As `score`, but gives PyTorch's answer and ours. Ours is only for reading, so it ends soon after they part."""
+        """As `score`, but gives PyTorch's answer and ours. Ours is only shown, so it ends soon after they part."""
         reference = self._reader.text(question.answer).strip()
         if (parting := self.score(question, ours, tally)) is None:
             return reference, reference

@@ -36,8 +36,10 @@ def load_processor(
     words = next((folder for folder in reversed(later) if folder.has_tokenizer), whole)
     if not words.has_tokenizer:
         raise VisionBridgeError(_lacking([whole]))
-    for folder in whole, images:
-        _check_image_class(folder, config)
+    if unknown := _unknown_image_class(whole):
+        raise VisionBridgeError(
+            f"{whole.location} names the image processor {unknown}, which transformers lacks. {_usual_class(config)}"
+        )
 
     processor = whole.load(AutoProcessor, "the processor")
     if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
@@ -54,7 +56,9 @@ def load_processor(
         with whole.reading("the processor"):
             parts = {name: getattr(processor, name) for name in processor.get_attributes()}
             processor = type(processor)(**saved | parts | changes)
-    if images is not whole:
+    if images is not whole and _unknown_image_class(images):  # whose settings are those of its base model's class
+        processor.image_processor = images.load(type(processor.image_processor), "the image processor")
+    elif images is not whole:
         processor.image_processor = images.load(AutoImageProcessor, "the image processor")
     # The default depends on transformers' version. Without Lanczos, torchvision would resize bicubically instead.
     pillow = getattr(processor.image_processor, "resample", None) == Image.Resampling.LANCZOS and not has_lanczos()
@@ -75,16 +79,18 @@ def _image_settings(folder: Checkpoint) -> dict[str, Any]:
     return nested or folder.read_json("preprocessor_config.json")
 
 
-def _check_image_class(folder: Checkpoint, config: Any) -> None:
+def _unknown_image_class(folder: Checkpoint) -> str | None:
     settings = _image_settings(folder)
     name = settings.get("image_processor_type")
-    if name is None or "auto_map" in settings or hasattr(transformers, str(name).removesuffix("Fast")):
-        return
-    fix = _BORROW
-    if type(config) in transformers.IMAGE_PROCESSOR_MAPPING:
-        usual = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]["torchvision"].__name__
-        fix = f"Change image_processor_type to {usual} in its processor's JSON file, or pass --processor-from."
-    raise VisionBridgeError(f"{folder.location} names the image processor {name}, which transformers lacks. {fix}")
+    known = name is None or "auto_map" in settings or hasattr(transformers, str(name).removesuffix("Fast"))
+    return None if known else str(name)
+
+
+def _usual_class(config: Any) -> str:
+    if type(config) not in transformers.IMAGE_PROCESSOR_MAPPING:
+        return _BORROW
+    usual = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]["torchvision"].__name__
+    return f"Change image_processor_type to {usual} in its processor's JSON file, or pass --processor-from."
 
 
 def _settings(processor: Any, folder: Checkpoint) -> dict[str, Any]:

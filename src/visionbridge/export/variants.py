@@ -14,7 +14,7 @@ from visionbridge.export.evidence import Evidence
 from visionbridge.export.graphs.files import cpu_backend, save_variant, simulated_backend
 from visionbridge.export.precision.answering import AnswerGate
 from visionbridge.export.precision.half import HALVES, to_half
-from visionbridge.export.precision.lossy import Quantizer
+from visionbridge.export.precision.lossy import INSTEAD, Quantizer
 from visionbridge.export.precision.ranges import survey
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.progress import task
@@ -59,5 +59,5 @@ def gate_variant(
             results.append(compare_rows(pairs, precision, backend.simulated, variant.limits))
             if answers is not None and precision in FORMATS and results[-1].passed:
                 results.append(answers(backend))
-    enforce(results, "The exported tower")
+    enforce(results, "The exported tower", INSTEAD.get(precision, ""))
     return results

@@ -30,6 +30,11 @@ _RANKING_TILES = 2
 # The images set aside are few, and others will be harder, so they may use only this share of the gate's allowance.
 _MARGIN = 0.6
 _WORTHWHILE_SHARE = 0.5
+INSTEAD = {
+    "fp8": "Use int8, which rounds more finely, or fp16.",
+    "int8": "Calibrate on more typical images, or use fp16.",
+}
+"""What would do in place of a variant that is not good enough."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +90,7 @@ class Quantizer:
         return model, done, limits
 
     def _advice(self, precision: Precision) -> str:
-        finer = "int8, which rounds more finely, or fp16" if precision == "fp8" else "fp16"
-        judged = ", or pass --answers to let the LLM's answers decide" * (self.answers is None)
-        return f"Use {finer}{judged}."
+        return INSTEAD[precision] + " With --answers, the LLM's answers would decide." * (self.answers is None)
 
     def _smoothed(self, layers: Mapping[str, Rounded]) -> Path:
         model = smooth(ir.load(self.graph), layers, self.untouched)
