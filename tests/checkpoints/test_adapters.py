@@ -113,6 +113,11 @@ def test_the_logits_are_the_peft_models(exported, kind, tmp_path):
         ("llava-clip", {"target_modules": BOTH, "modules_to_save": ENDS}, False),
         ("llava-clip", {"target_modules": BOTH + ENDS}, True),
         ("qwen2-vl", {"target_modules": BOTH}, True),
+        (
+            "gemma4",
+            {"target_modules": r".*language_model.*q_proj", "modules_to_save": [*ENDS, "embed_tokens_per_layer"]},
+            False,
+        ),
         ("qwen2-vl", {"target_modules": BOTH, "trainable_token_indices": [264, 265]}, False),
         ("qwen2-vl", {"target_modules": BOTH, "trainable_token_indices": [264]}, True),
     ],

@@ -18,6 +18,7 @@ from tiny import ENCODER, HIDDEN, MODELS
 from visionbridge import GateError, VisionBridgeError
 from visionbridge.bench import random_models
 from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.limits import judge
 from visionbridge.bundle.writing import seal
 from visionbridge.export import export_model
 from visionbridge.export.answers import Tally
@@ -142,7 +143,17 @@ def test_agreement_and_kl():
     tally = Tally()
     reference, ours = torch.tensor([[0.6, 0.4], [0.9, 0.1]]), torch.tensor([[0.4, 0.6], [0.9, 0.1]])
     assert not tally.add(ours.log(), reference.log())
-    assert tally.means() == {"top1_agreement": 0.5, "kl": pytest.approx(0.2 * np.log(1.5) / 2)}
+    kl = pytest.approx(0.2 * np.log(1.5) / 2)
+    assert tally.means() == {"top1_agreement": 0.5, "kl": kl, "opening_kl": kl}
+
+
+@pytest.mark.parametrize(("wrong", "metric"), [(slice(3), "opening_kl"), (slice(1500, None), "kl")])
+def test_a_long_answer_hides_no_fault_at_its_start_or_its_end(wrong, metric):
+    tally, reference = Tally(), torch.tensor([[0.9, 0.1]]).repeat(2000, 1)
+    ours = reference.clone()
+    ours[wrong] = torch.tensor([0.6, 0.4])
+    tally.add(ours.log(), reference.log())
+    assert [failure.split()[0] for failure in judge("int8 answers", tally.means()).failures] == [metric]
 
 
 def test_without_the_source_or_torch_only_the_probes_can_be_checked_and_must_be_asked_for(run, tiled, monkeypatch):

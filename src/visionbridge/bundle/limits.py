@@ -17,8 +17,8 @@ def _cosines(mean: float, worst: float, norm: float) -> Limits:
 _HALF, _LOSSY = _cosines(0.9995, 0.99, 0.01), _cosines(0.999, 0.95, 0.03)
 WITH_ANSWERS = _cosines(0.99, 0.90, 0.03)
 """Enough for an 8-bit variant that has also passed the gate on answers."""
-_HALF_ANSWERS = Limit("top1_agreement", 0.98, True), Limit("kl", 0.001)
-_LOSSY_ANSWERS = Limit("top1_agreement", 0.95, True), Limit("kl", 0.005)
+_HALF_ANSWERS = Limit("top1_agreement", 0.98, True), Limit("kl", 0.001), Limit("opening_kl", 0.001)
+_LOSSY_ANSWERS = Limit("top1_agreement", 0.95, True), Limit("kl", 0.005), Limit("opening_kl", 0.005)
 LIMITS: dict[str, Limits] = {
     "pixels": (Limit("max_levels", 2), Limit("mean_levels", 0.1)),
     "prompt": (Limit("different_prompts", 0),),

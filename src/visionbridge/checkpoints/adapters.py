@@ -117,7 +117,7 @@ class Adapter:
         else:
             wanted = size
         if wanted != size:
-            whole = not any(model.get_submodule(name).weight.is_meta for name in ends)
+            whole = not any(weight.is_meta for weight in model.get_decoder().parameters())
             model.resize_token_embeddings(wanted, mean_resizing=whole)
 
 

@@ -19,6 +19,9 @@ from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 
 _TOKENS_AT_ONCE = 64  # in float64, each with a value for every word of the vocabulary
 _SHOWN_AFTER_PARTING = 64
+# A long answer, above all one that repeats itself, is easy to predict, and would hide a fault in the mean over all
+# tokens. So the KL of the answers' openings is held to the limit too.
+_OPENING_TOKENS = 32
 LlmLoader = Callable[[Bridge], Any]
 
 
@@ -37,6 +40,11 @@ def llm_loader(model: Any, adapter: Checkpoint | None) -> LlmLoader:
     )
 
 
+def _divergence(ours: Tensor, reference: Tensor) -> Tensor:
+    found, expected = ours.double().log_softmax(-1), reference.double().log_softmax(-1)
+    return (expected.exp() * (expected - found)).sum(-1).clamp(min=0)
+
+
 def _differs(ours: Tensor, reference: Tensor) -> Tensor:
     return ours.argmax(-1) != reference.argmax(-1)
 
@@ -49,20 +57,27 @@ class Tally:
     agreed: int = 0
     kl: float = 0.0
     different_answers: int = 0
+    opening_tokens: int = 0
+    opening_kl: float = 0.0
 
     def add(self, ours: Tensor, reference: Tensor) -> bool:
         """Logits, `[tokens, vocabulary]`. True if every choice is the same."""
         agreed = len(reference) - int(_differs(ours, reference).sum())
         self.tokens += len(reference)
         self.agreed += agreed
-        for pair in zip(ours.split(_TOKENS_AT_ONCE), reference.split(_TOKENS_AT_ONCE), strict=True):
-            found, expected = (logits.double().log_softmax(-1) for logits in pair)
-            self.kl += max(float((expected.exp() * (expected - found)).sum()), 0.0)
+        kl = torch.cat(list(map(_divergence, ours.split(_TOKENS_AT_ONCE), reference.split(_TOKENS_AT_ONCE))))
+        self.kl += float(kl.sum())
+        self.opening_tokens += len(kl[:_OPENING_TOKENS])
+        self.opening_kl += float(kl[:_OPENING_TOKENS].sum())
         self.different_answers += agreed < len(reference)
         return agreed == len(reference)
 
     def means(self, prefix: str = "") -> dict[str, float]:
-        return {f"{prefix}top1_agreement": self.agreed / self.tokens, f"{prefix}kl": self.kl / self.tokens}
+        return {
+            f"{prefix}top1_agreement": self.agreed / self.tokens,
+            f"{prefix}kl": self.kl / self.tokens,
+            f"{prefix}opening_kl": self.opening_kl / self.opening_tokens,
+        }
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def _difference(
         pairs["instructions' ids"] = np.array([ids]), theirs["qformer_input_ids"]
     if hasattr(reference.model, "get_rope_index"):
         given = {name: torch.as_tensor(theirs[name]) for name in ("input_ids", "mm_token_type_ids", "image_grid_thw")}
-        pairs["positions"] = ours.position_ids, reference.model.get_rope_index(**given)[0]
+        with using_processor():
+            pairs["positions"] = ours.position_ids, reference.model.get_rope_index(**given)[0]
     return next((_first_difference(what, *pair) for what, pair in pairs.items() if not np.array_equal(*pair)), None)
 
 
