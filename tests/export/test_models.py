@@ -1,5 +1,6 @@
 import shutil
 
+import onnx_ir as ir
 import pytest
 import torch
 from own import reference_rows
@@ -50,6 +51,14 @@ def test_a_loaded_model_is_left_as_it_was(tmp_path):
     assert processor.image_processor.do_image_splitting
     processor.image_processor.do_image_splitting = False
     assert error_of(bundle, model.float().eval(), processor) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["idefics2", "gemma4", "blip2-opt"])
+def test_a_loaded_model_with_eager_attention_is_traced_with_fused_attention(name, tmp_path):
+    model, processor = MODELS[name]()
+    model.set_attn_implementation("eager")
+    operators = {node.op_type for node in ir.load(export(model, tmp_path, processor).folder / "fp32.onnx").graph}
+    assert "Attention" in operators and "Softmax" not in operators
 
 
 def test_a_checkpoints_own_code_is_never_run_unasked(checkpoint, tmp_path):

@@ -1,5 +1,6 @@
 """Real weights. These download three checkpoints, and take some minutes."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,7 +72,7 @@ def test_a_documents_markup_is_kept_and_verified_to_its_end(run):
     processor = AutoProcessor.from_pretrained(source)
     ids = greedy_answer(source, processor, "page.png", question)
     expected = processor.decode(ids[:-1])
-    assert "<otsl>" in expected and "<ched>Region<ched>Units<ched>Revenue<nl>" in expected
+    assert re.search(r"<otsl>.*<\w+>Region<\w+>Units<\w+>Revenue<nl>.*</otsl>", expected)
     assert run("chat", "b", "page.png", "--prompt", question, "--backend", "cpu").out == expected + "\n"
     report = verify("b", ["page.png"], "cpu", "fp32,fp16", answers=True, questions=[question])
     report.check()

@@ -48,9 +48,9 @@ def merge_and_sample(empty: Any, table: Table, adapter: Adapter | None) -> Embed
             for owner in owners:
                 empty.get_submodule(owner).weight = weight
         adapter.merge(empty)
-        weight = empty.get_input_embeddings().weight.detach()
-    rows = table(ids.tolist()) if weight.is_meta else weight[ids.tolist()]
-    return EmbeddingSample(ids, rows.float().numpy())
+        if not weight.is_meta:
+            table = loaded_table(empty)
+    return EmbeddingSample(ids, table(ids.tolist()).float().numpy())
 
 
 def scale_of(model: Any) -> float:

@@ -71,9 +71,13 @@ def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = N
     # Not the model's own methods, which refuse as soon as its LLM is quantized.
     torch.nn.Module.float(torch.nn.Module.cpu(tower)).eval()
     with _quiet():
-        for part in filter(lambda part: isinstance(part, transformers.PreTrainedModel), tower.children()):
-            part.set_attn_implementation("sdpa")
-        return _adapted(tower, _empty(model.config), embeddings.loaded_table(model), adapter)
+        for part in tower.modules():
+            if isinstance(part, transformers.PreTrainedModel) and part is not tower:
+                part.set_attn_implementation("sdpa")
+        table = embeddings.loaded_table(model)
+        if adapter is None:
+            return Tower(tower, embeddings.merge_and_sample(model, table, None), embeddings.scale_of(model))
+        return _adapted(tower, _empty(model.config), table, adapter)
 
 
 def _adapted(tower: Any, empty: Any, table: embeddings.Table, adapter: Adapter | None) -> Tower:
@@ -107,8 +111,14 @@ def sample_embedding(checkpoint: Checkpoint, adapter: Adapter | None) -> tuple[E
         whole = _empty(checkpoint.config())
         rename = renamer(whole)
     table = embeddings.stored_table(tensors, whole, {rename(stored): stored for stored in tensors.shards})
+    adapter = adapter or _own_adapter(checkpoint)
     adapter = adapter and _for_llm(adapter, ())
     return embeddings.merge_and_sample(whole, table, adapter), embeddings.scale_of(whole)
+
+
+def _own_adapter(checkpoint: Checkpoint) -> Adapter | None:
+    """One that was saved into the model's folder, which transformers loads with the model."""
+    return Adapter.read(checkpoint) if checkpoint.file(ADAPTER_CONFIG) else None
 
 
 def _for_llm(adapter: Adapter, tower_modules: tuple[str, ...]) -> Adapter:
@@ -140,9 +150,9 @@ def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any,
         loader = _keeping(whole, lambda name: name not in tower_modules)
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if checkpoint.file(ADAPTER_CONFIG):
-        # transformers would load the adapter in this folder by itself, into a model that lacks half of its targets.
+        # transformers would load it too, into a model that lacks half of its targets, so it is told to look elsewhere.
         options["adapter_kwargs"] = {"subfolder": "no-adapter"}
-        adapter = adapter or Adapter.read(checkpoint)
+    adapter = adapter or _own_adapter(checkpoint)
     with _quiet():
         model, report = checkpoint.load(loader, "the language model", **options)
         refuse_missing(checkpoint, report["missing_keys"])

@@ -14,6 +14,7 @@ from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Precision
 from visionbridge.bundle.text import Layout
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 
@@ -28,6 +29,8 @@ LlmLoader = Callable[[Bridge], Any]
 def llm_loader(model: Any, adapter: Checkpoint | None) -> LlmLoader:
     """For a bundle that is still being written, from a `Checkpoint` or a loaded model."""
     if not isinstance(model, Checkpoint):
+        if model.training:
+            raise VisionBridgeError("Answers cannot be compared while dropout is on. Call the model's eval() first.")
         return lambda _: model
     return partial(
         integration.load_llm,

@@ -95,6 +95,8 @@ def load_subject(
             f"{model.location} was saved by LLaVA's own code, whose models transformers cannot load. Use its "
             "conversion to transformers, or name its parts with --encoder, --projector and --llm."
         )
+    if stored and adapter is None and model.file(ADAPTER_CONFIG):
+        adapter = model
     model_type = model.model_type() if stored else model.config.model_type
     find_family(model_type)  # before the config is built, which for an unknown model may need its own code
     config = model.config() if stored else model.config

@@ -75,11 +75,11 @@ def export_parts(
         for name, value in trained.items():
             if own.setdefault(name, value) != value:
                 raise VisionBridgeError(f"{projector} was trained with {name}={value}, not {own[name]}.")
-    if encoder is not None and "settings" not in notes:
-        _follow_training_config(Path(projector), settings, overrides)
     if answers and None in (encoder, llm):
         raise VisionBridgeError("--answers needs an --encoder and an --llm.")
     found = [None if name is None else Checkpoint.find(name, None, trust_remote_code) for name in (encoder, llm)]
+    if found[0] is not None and "settings" not in notes and found[0].model_type() != "blip-2":  # which has no choices
+        _follow_training_config(Path(projector), settings, overrides)
     tuned = None if adapter is None else Checkpoint.find(adapter, kind="adapter")
     parts = Parts(found[0], Path(projector).absolute(), found[1], tuned, settings, overrides)
     for role, checkpoint in zip(("encoder", "llm"), found, strict=True):
