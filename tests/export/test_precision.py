@@ -100,6 +100,29 @@ def test_an_overflow_that_only_an_adversarial_image_provokes_is_prevented(tmp_pa
     assert compare_rows([(ours, projector(encoder(pixels)).numpy())], "fp16").passed
 
 
+class Magnifying(nn.Module):
+    """Eight layers. After the second, one token has any rounding of its values magnified."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.patches, self.gain = nn.Conv2d(3, 64, 8, 8), gain
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(7))
+        self.register_buffer("chosen", torch.eye(16)[:, :1])
+
+    def forward(self, pixels):
+        hidden = self.layers[0](self.patches(pixels).flatten(2).transpose(1, 2))
+        hidden = hidden + self.chosen * torch.sin(hidden * self.gain)
+        for layer in self.layers[1:]:
+            hidden = hidden + layer(hidden)
+        return hidden
+
+
+@pytest.mark.parametrize(("gain", "in_fp32"), [(1.0, 0), (150.0, 0), (1000.0, 1)])
+def test_the_layers_before_a_token_that_magnifies_rounding_stay_in_fp32(gain, in_fp32, tmp_path):
+    bundle = export_modules(Magnifying(gain), nn.Identity(), tmp_path / "b", image_size=32, mean=0.5, std=0.5)
+    assert types_of(bundle, "fp16", "MatMul") == ["FLOAT"] * in_fp32 + ["FLOAT16"] * (7 - in_fp32)
+
+
 @pytest.mark.parametrize("name", ["idefics3", "llava-siglip"])
 def test_8_bit_variants_are_inside_their_gates_and_build_with_fused_attention(name, calibration, tmp_path, monkeypatch):
     monkeypatch.setattr(builder, "_allow_unfusable_attention", lambda trt, network: None)

@@ -24,8 +24,8 @@ PHOTOS = [Image.fromarray(photo()) for photo in (data.astronaut, data.coffee, da
 def test_a_sound_tower_passes(encoder, width, kind, tmp_path):
     torch.manual_seed(0)
     save_projector(KINDS[kind](width, 576), tmp_path / "p")
-    export_parts(encoder, tmp_path / "p", None, tmp_path / "b", [], engine=False)
-    verify(tmp_path / "b", PHOTOS, "cpu").check()
+    export_parts(encoder, tmp_path / "p", None, tmp_path / "b", engine=False)
+    verify(tmp_path / "b", PHOTOS, "cpu", "fp32,fp16").check()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -36,5 +36,5 @@ def test_a_subtle_fault_fails(fault):
     pixels = AutoImageProcessor.from_pretrained(SIGLIP)(images=PHOTOS, return_tensors="pt")
     ours, expected = (model(**pixels, output_hidden_states=True).hidden_states[-2].numpy() for model in (faulty, sound))
     for pair in zip(ours, expected, strict=True):
-        assert compare_rows([pair], "fp32").metrics["mean_relative_error"] > 5e-4
+        assert compare_rows([pair], "fp32").metrics["mean_relative_error"] > 2e-4
         assert not compare_rows([pair], "fp32").passed

@@ -108,9 +108,9 @@ def _add_variants(
 ) -> Manifest:
     variants, results = dict(manifest.variants), list(manifest.parity)
     graph = folder / variants["fp32"].graph
-    for precision, variant in derive_variants(graph, precisions, evidence, manifest.taps, answers):
+    for precision, variant, gates in derive_variants(graph, precisions, evidence, manifest.taps, answers):
         variants[precision] = variant
-        results += gate_variant(folder, variant, precision, evidence, answers)
+        results += gates
     return msgspec.structs.replace(manifest, variants=variants, parity=tuple(results))
 
 

@@ -17,35 +17,54 @@ from visionbridge.export.precision.half import HALVES, to_half
 from visionbridge.export.precision.lossy import INSTEAD, Quantizer
 from visionbridge.export.precision.ranges import survey
 from visionbridge.export.precision.recipes import FORMATS
+from visionbridge.export.precision.steadying import steadier
 from visionbridge.progress import task
 from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
+
+_SUBJECT = "The exported tower"
 
 
 def derive_variants(
     graph: Path, precisions: Sequence[Precision], evidence: Evidence, taps: Sequence[Tap], answers: AnswerGate | None
-) -> Iterator[tuple[Precision, Variant]]:
+) -> Iterator[tuple[Precision, Variant, list[GateResult]]]:
+    """Each variant, written beside the FP32 graph, with the gates that it passed. Raises if one fails."""
     folder = graph.parent
     batches = [evidence.extremes, *(inputs for inputs, _ in evidence.cases + evidence.held_out)]
     surveyed = [item for batch in batches for item in batch.singles()]
-    if halves := [precision for precision in precisions if precision in HALVES]:
-        peaks = survey(graph, surveyed) if "fp16" in halves else {}
-        for precision in halves:
-            yield precision, save_variant(to_half(ir.load(graph), HALVES[precision], peaks), folder, precision)
-    if lossy := [precision for precision in precisions if precision in FORMATS]:
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            probes = [(batch[[i]], rows[[i]]) for batch, rows in evidence.cases for i in range(len(batch))]
-            trials, untouched = [evidence.held_out, probes], {tap.value for tap in taps}
-            quantizer = Quantizer(graph, Path(scratch), evidence.fitting, trials, surveyed, untouched, answers)
-            for precision in lossy:
-                model, quantization, limits = quantizer.convert(precision)
-                variant = save_variant(model, folder, precision)
-                yield precision, msgspec.structs.replace(variant, quantization=quantization, limits=limits)
+    probes = [(batch[[i]], rows[[i]]) for batch, rows in evidence.cases for i in range(len(batch))]
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        for precision in [precision for precision in precisions if precision in HALVES]:
+            peaks = survey(graph, surveyed) if precision == "fp16" else {}
+            variant = save_variant(to_half(ir.load(graph), HALVES[precision], peaks), folder, precision)
+            results = _measure(folder, variant, precision, evidence)
+            items = [item for item, _ in probes]
+            if precision == "fp16" and (model := steadier(graph, results[0], items, peaks, Path(scratch))):
+                results = _measure(folder, save_variant(model, folder, precision), precision, evidence)
+            enforce(results, _SUBJECT)
+            yield precision, variant, results
+
+        trials, untouched = [evidence.held_out, probes], {tap.value for tap in taps}
+        quantizer = Quantizer(graph, Path(scratch), evidence.fitting, trials, surveyed, untouched, answers)
+        for precision in [precision for precision in precisions if precision in FORMATS]:
+            model, quantization, limits = quantizer.convert(precision)
+            variant = save_variant(model, folder, precision)
+            variant = msgspec.structs.replace(variant, quantization=quantization, limits=limits)
+            yield precision, variant, gate_variant(folder, variant, precision, evidence, answers)
 
 
 def gate_variant(
     folder: Path, variant: Variant, precision: Precision, evidence: Evidence, answers: AnswerGate | None = None
 ) -> list[GateResult]:
-    """The graph that the CPU runs, if it runs this precision; and the one that a GPU runs, simulated. Raises if bad."""
+    """Raises unless the variant passes."""
+    results = _measure(folder, variant, precision, evidence, answers)
+    enforce(results, _SUBJECT, INSTEAD.get(precision, ""))
+    return results
+
+
+def _measure(
+    folder: Path, variant: Variant, precision: Precision, evidence: Evidence, answers: AnswerGate | None = None
+) -> list[GateResult]:
+    """The graph that the CPU runs, if it runs this precision; and the one that a GPU runs, simulated."""
     openers = [cpu_backend] * (precision in PRECISIONS_BY_BACKEND["cpu"]) + [simulated_backend] * (precision != "fp32")
     # Each case whole, and its last item alone: neither is the traced batch size.
     batches = [(inputs[part], rows[part]) for inputs, rows in evidence.cases for part in (slice(None), slice(-1, None))]
@@ -57,7 +76,6 @@ def gate_variant(
             backend = open_backend(folder, variant, precision)
             pairs = [pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True)]
             results.append(compare_rows(pairs, precision, backend.simulated, variant.limits))
-            if answers is not None and precision in FORMATS and results[-1].passed:
+            if answers is not None and results[-1].passed:
                 results.append(answers(backend))
-    enforce(results, "The exported tower", INSTEAD.get(precision, ""))
     return results

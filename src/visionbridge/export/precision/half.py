@@ -1,6 +1,6 @@
 """FP16 and BF16: everything in 16 bits but norms, and whatever the survey found too near the format's limits."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -9,7 +9,7 @@ from visionbridge.export.precision.ranges import logits_name
 
 HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 # The work is in these.
-_HEAVY = {"MatMul", "Gemm", "Conv", "Attention"}
+HEAVY = {"MatMul", "Gemm", "Conv", "Attention"}
 # These follow their inputs. Every other operator stays in FP32, and so do norms, whether fused or spelt out.
 _FOLLOWING = {
     *("Add", "Sub", "Mul", "Neg", "Gelu", "Relu", "Sigmoid", "Tanh", "Where", "MaxPool"),
@@ -24,8 +24,13 @@ _HEADROOM = 8
 _FP16_SMALL = 2.0**-12
 
 
-def to_half(model: ir.Model, dtype: ir.DataType, peaks: Mapping[str, float]) -> ir.Model:
-    """Converts an FP32 graph in place. Its input and output keep their types, and its values their names."""
+def to_half(
+    model: ir.Model, dtype: ir.DataType, peaks: Mapping[str, float], kept: Collection[ir.Node] = ()
+) -> ir.Model:
+    """Converts an FP32 graph in place. Its input and output keep their types, and its values their names.
+
+    The nodes that are `kept` stay in FP32.
+    """
     editor = Editor(model, "half")
     converted: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
@@ -39,7 +44,7 @@ def to_half(model: ir.Model, dtype: ir.DataType, peaks: Mapping[str, float]) -> 
 
     for node in list(model.graph):
         inputs = {index: x for index, x in enumerate(node.inputs) if x is not None and x.dtype in (FLOAT, dtype)}
-        wanted = node.op_type in _HEAVY or (
+        wanted = (node.op_type in HEAVY and node not in kept) or (
             node.op_type in _FOLLOWING and any(value.dtype == dtype for value in inputs.values())
         )
         low = wanted and (dtype == ir.DataType.BFLOAT16 or _fits_fp16(node, list(inputs.values()), peaks))
