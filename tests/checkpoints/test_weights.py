@@ -209,7 +209,10 @@ def test_weights_that_do_not_fit_the_tower_are_refused(tmp_path, change, message
         (lambda folder: (folder / "model.safetensors.index.json").write_text("{"), r"index\.json"),
         (lambda folder: (folder / "model.safetensors.index.json").unlink(), r"has no model\.safetensors"),
         (lambda folder: (folder / "config.json").write_text("[]"), r"config\.json"),
-        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(mm_vision_tower="x")), "--projector"),
+        (
+            lambda folder: (folder / "config.json").write_text('{"model_type": "llava", "mm_vision_tower": "x"}'),
+            "--projector",
+        ),
     ],
 )
 def test_a_folder_that_transformers_cannot_use_gets_a_message(damage, message, tmp_path):

@@ -13,7 +13,7 @@ from support import pictures, relative_error
 from tiny import HIDDEN
 from torch import nn
 
-from visionbridge import Encoder, VisionBridgeError
+from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.export import export_parts, export_projector
 from visionbridge.export.projectors import KINDS, MLP, Linear, Perceiver, QFormer, load_projector, save_projector
@@ -232,8 +232,12 @@ def test_each_kind_exports_with_an_encoder_and_alone_at_every_precision(kind, fo
     verify(joined.folder, IMAGES, "cpu", "fp32", answers=True, max_new_tokens=16).check()
 
     np.save(tmp_path / "features.npy", features[2:].numpy())
+    if kind in ("linear", "mlp"):  # with no residual stream, any one layer in FP8 moves the result too far
+        with pytest.raises(GateError, match=r"No layer.*Use int8"):
+            export_projector(projector, tmp_path / "alone", precision="fp8", calibration=tmp_path / "features.npy")
+        precisions = precisions.removesuffix(",fp8")
     alone = export_projector(projector, tmp_path / "alone", precision=precisions, calibration=tmp_path / "features.npy")
-    assert [len(bundle.manifest.engines) for bundle in (joined, alone)] == [4, 4]
+    assert [len(bundle.manifest.engines) for bundle in (joined, alone)] == [4, precisions.count(",") + 1]
     for precision in "fp32", "int8":
         rows = Encoder.load(alone.folder, "cpu", precision).project(features[:2, :13].numpy())
         assert compare_rows([(rows, projector(features[:2, :13]).numpy())], precision).failures == ()

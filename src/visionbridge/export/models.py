@@ -90,7 +90,7 @@ def load_subject(
         raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
     if hasattr(model, "peft_config"):
         raise VisionBridgeError("This model has PEFT layers in it. Pass merge_and_unload()'s result, or use `adapter`.")
-    if stored and "mm_vision_tower" in model.settings():
+    if stored and "mm_vision_tower" in (saved := model.settings()) and "vision_config" not in saved:
         raise VisionBridgeError(
             f"{model.location} was saved by LLaVA's own code, whose models transformers cannot load. Use its "
             "conversion to transformers, or name its parts with --encoder, --projector and --llm."

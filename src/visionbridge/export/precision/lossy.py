@@ -29,6 +29,8 @@ from visionbridge.runtime.backends import Backend
 _RANKING_TILES = 2
 # The images set aside are few, and others will be harder, so they may use only this share of the gate's allowance.
 _MARGIN = 0.6
+# Where no answers are compared. At the same cosine FP8 moves SmolVLM's answers nearly twice as far as INT8 does.
+_UNCHECKED_MARGINS = {"int8": _MARGIN, "fp8": 0.35}
 _WORTHWHILE_SHARE = 0.5
 INSTEAD = {
     "fp8": "Use int8, which rounds more finely, or fp16.",
@@ -124,8 +126,9 @@ class Quantizer:
             tower = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision)
             sets = [[(tower.run_whole(item), rows) for item, rows in trial] for trial in self.trials]
             errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
+            margin = _UNCHECKED_MARGINS[precision] if self.answers is None else _MARGIN
             for limits in [LIMITS[f"{precision} rows"], *[WITH_ANSWERS] * (self.answers is not None)]:
-                if all(has_margin(compare_rows(pairs, precision, limits=limits), _MARGIN) for pairs in sets):
+                if all(has_margin(compare_rows(pairs, precision, limits=limits), margin) for pairs in sets):
                     good = self.answers is None or has_margin(self.answers(tower), _MARGIN)
                     return _Attempt(limits if good else (), errors)
         return _Attempt((), errors)
