@@ -268,7 +268,7 @@ def test_a_16_bit_tower_beside_a_quantized_llm(method, tmp_path):
     encoder = Encoder.load(bundle.folder, "cpu")
     assert relative_error(encoder.encode([IMAGE])[0].embeddings, reference_rows(model, processor, IMAGE)) < 1e-4
     if method == "fp8":  # the one that transformers loads with no other package
-        model = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "model", dtype=torch.float32)
+        model = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "model", dtype=torch.float32).float()
         llm = integration.load_llm(encoder)
     else:  # the checkpoint that it was made from serves too
         llm = integration.load_llm(encoder, published.save("qwen2-vl", model, processor, tmp_path / "original"))

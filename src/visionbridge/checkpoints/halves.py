@@ -149,12 +149,14 @@ def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any,
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         loader = _keeping(whole, lambda name: name not in tower_modules)
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
-    if checkpoint.file(ADAPTER_CONFIG):
-        # transformers would load it too, into a model that lacks half of its targets, so it is told to look elsewhere.
-        options["adapter_kwargs"] = {"subfolder": "no-adapter"}
     adapter = adapter or _own_adapter(checkpoint)
     with _quiet():
-        model, report = checkpoint.load(loader, "the language model", **options)
+        if checkpoint.file(ADAPTER_CONFIG):
+            model, report = _load_unadapted(checkpoint, loader if multimodal else type(_empty(config)), options)
+        else:
+            model, report = checkpoint.load(loader, "the language model", **options)
+        if dtype == torch.float32 and not getattr(model, "is_quantized", False):
+            model.float()  # on a CPU, transformers 5.17 dequantizes FP8 to bfloat16 whatever it is asked for
         refuse_missing(checkpoint, report["missing_keys"])
         if adapter is not None and multimodal and tower_modules:
             lent = {name: part for name, part in _empty(config).base_model.named_children() if name in tower_modules}
@@ -166,6 +168,17 @@ def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any,
         elif adapter is not None:
             _for_llm(adapter, tower_modules).merge(model)
     return model.eval()
+
+
+def _load_unadapted(checkpoint: Checkpoint, model_class: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Given the folder, transformers would load the adapter in it too, into a model that lacks half of its targets."""
+    tensors = Tensors(checkpoint)
+    with checkpoint.reading("the language model"):
+        state = tensors.read(tensors.shards)
+        model, report = model_class.from_pretrained(None, config=checkpoint.config(), state_dict=state, **options)
+    if settings := checkpoint.read_json("generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_dict(settings)
+    return model, report
 
 
 def load_whole(checkpoint: Checkpoint, loader: Any, what: str, **options: Any) -> Any:
