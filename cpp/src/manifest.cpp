@@ -240,7 +240,7 @@ Manifest parse_manifest(const std::string& source) {
     manifest.files[item.key()] = {item.value().at("size").get<uint64_t>(),
                                   item.value().at("sha256").get<std::string>()};
   }
-  record.finish({"producer", "source", "spatial", "taps", "parity"});
+  record.finish({"producer", "source", "tower", "spatial", "taps", "parity"});
   return manifest;
 }
 

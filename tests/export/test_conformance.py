@@ -16,7 +16,6 @@ from support import pictures
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.bundle.gates import compare_rows
-from visionbridge.engines import builder
 from visionbridge.integrations import transformers as integration
 from visionbridge.parity import verify
 from visionbridge.runtime import build_engine
@@ -155,9 +154,7 @@ def test_verify_passes_every_stage_and_draws_its_page(family, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_an_engine_builds_with_fused_attention(family, precision, tmp_path, monkeypatch):
-    """With no attention marked decomposable, a build passes only if every one gets a fused kernel."""
-    monkeypatch.setattr(builder, "_allow_unfusable_attention", lambda trt, network: None)
+def test_an_engine_builds_with_fused_attention(family, precision, tmp_path):
     folder = shutil.copytree(family.bundle, tmp_path / "moved")
     graph = ir.load(folder / f"{precision}.onnx").graph
     attentions = [node for node in graph if node.op_type == "Attention"]
@@ -165,4 +162,5 @@ def test_an_engine_builds_with_fused_attention(family, precision, tmp_path, monk
     assert not any(node.domain or node.op_type == "Softmax" for node in graph)
     # A mask is for a window of fixed size, never for a whole picture.
     assert all(isinstance(mask.shape[-1], int) for node in attentions for mask in node.inputs[3:] if mask is not None)
-    assert all(profile.memory > 0 for profile in build_engine(folder, precision).profiles)
+    engine = build_engine(folder, precision)
+    assert engine.fused_attention and all(profile.memory > 0 for profile in engine.profiles)

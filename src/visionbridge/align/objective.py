@@ -59,7 +59,7 @@ class Scaled(nn.Module):
 class Objective:
     def __init__(self, llm: Any, language: Language, scratch: Path) -> None:
         self._llm, self._tokenizer, self._text = llm, language.tokenizer, write_language(language, scratch)
-        self._prompter = Prompter(self._text, scratch / self._text.tokenizer)
+        self._prompter = Prompter(self._text, (scratch / self._text.tokenizer).read_bytes())
 
     def __call__(self, rows: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, int]:
         """The summed loss of the answers' tokens, and their number. `rows` is `[batch, rows, hidden]`."""

@@ -21,13 +21,14 @@ from visionbridge.align.objective import Objective, Scaled
 from visionbridge.align.settings import Result, Settings
 from visionbridge.align.training import Example, Trainer
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.writing import write_file
+from visionbridge.bundle.writing import refuse_other_kind, write_file
 from visionbridge.checkpoints.halves import load_llm
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.assembly.encoder import DEFAULT_LAYER, load_encoder
 from visionbridge.export.assembly.llm import load_language
 from visionbridge.export.projectors import save_projector
+from visionbridge.export.projectors.files import is_our_projector
 from visionbridge.progress import log, task
 
 _FEWEST_IMAGES, _HELD_OUT_SHARE, _MOST_HELD_OUT, _TYPICAL_IMAGES = 8, 10, 256, 64
@@ -46,8 +47,9 @@ def align_projector(
 ) -> Result | None:
     """Train a projector and write it to `out`. Under `accelerate launch`, only the main process has a result."""
     settings, out, accelerator = settings or Settings(), Path(out), Accelerator()
-    if out.exists() and not (force and out.suffix == ".safetensors" and out.is_file()):
-        raise VisionBridgeError(f"{out} exists. Choose another --out, or pass --force to replace a .safetensors file.")
+    refuse_other_kind(out, "a projector that visionbridge wrote", is_our_projector)
+    if out.exists() and not (force and out.is_file()):
+        raise VisionBridgeError(f"{out} exists. Choose another --out, or pass --force to replace a projector.")
     if not accelerator.is_main_process:
         log.setLevel(logging.WARNING)
     captions = read_captions(Path(data), None if images is None else Path(images), column, settings.prompt)

@@ -3,9 +3,6 @@
 import hashlib
 import os
 import shlex
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,14 +93,3 @@ class Bundle:
         if describe_file(path) != self.manifest.files[name]:
             raise _damaged(self.folder, f"{name} does not match its checksum")
         return path
-
-    @contextmanager
-    def checking(self, name: str) -> Iterator[None]:
-        """Compare a large file's checksum while the block loads it. Damage outranks the block's own error."""
-        self.path(name)
-        with ThreadPoolExecutor(1) as pool:
-            check = pool.submit(self.checked, name)
-            try:
-                yield
-            finally:
-                check.result()

@@ -5,9 +5,9 @@ from visionbridge.bundle.manifest import Manifest
 DIGITS = 32
 
 
-def tower_id(manifest: Manifest) -> str | None:
-    """The same for every precision and engine. None while export has yet to record the files."""
+def tower_id(manifest: Manifest) -> str:
+    """The same for every precision and engine. A bundle of format 1 or 2 is known only by its files."""
+    if manifest.tower is not None:
+        return manifest.tower
     variant = manifest.variants["fp32"]
-    if variant.graph not in manifest.files:
-        return None
     return "".join(manifest.files[name].sha256[: DIGITS // 2] for name in (variant.weights, variant.graph))

@@ -132,7 +132,7 @@ class Engine(Record, frozen=True):
     proven_on: str | None = None
     """The GPU on which the engine passed its probes when it was built."""
     fused_attention: bool = True
-    """False if the builder found no fused kernel for an attention, which then takes memory quadratic in tokens."""
+    """False if an attention was allowed to go without a fused kernel. It may then take memory quadratic in tokens."""
 
 
 class File(Record, frozen=True):
@@ -145,6 +145,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     producer: str
     source: Source
+    tower: str | None = None
+    """A digest of the source's weights, which is the same in every export of them."""
     hidden_size: Positive
     inputs: Annotated[tuple[Tensor, ...], Meta(min_length=1)]
     output: Tensor

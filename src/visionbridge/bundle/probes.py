@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows
@@ -60,9 +60,9 @@ class Probes:
         path.write_bytes(save(tensors))
 
     @classmethod
-    def load(cls, path: Path) -> "Probes":
+    def load(cls, file: Path | bytes) -> "Probes":
         parts: dict[str, dict[str, np.ndarray]] = {}
-        for key, tensor in load_file(path).items():
+        for key, tensor in load(file if isinstance(file, bytes) else file.read_bytes()).items():
             prefix, name = key.split(".")
             parts.setdefault(prefix, {})[name] = tensor
         embedding = EmbeddingSample(**parts.pop("embedding")) if "embedding" in parts else None

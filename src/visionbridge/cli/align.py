@@ -30,6 +30,7 @@ def align(
     learning_rate: Annotated[float, Option(metavar="RATE", help="At its peak.")] = 1e-3,
     seed: Annotated[int, Option(metavar="N", min=0, help="For the weights, the order and what is held out.")] = 0,
     force: Annotated[bool, Option("--force", help="Replace --out, or an unfinished run with other settings.")] = False,
+    threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Train a projector between a frozen encoder and a frozen LLM. Run it again to resume.

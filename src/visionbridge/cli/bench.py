@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, Json, Model, TrustRemoteCode
+from visionbridge.cli.options import Backend, BundlePath, Device, Json, Model, Threads, TrustRemoteCode
 from visionbridge.cli.tables import print_table
 from visionbridge.progress import showing
 
@@ -22,6 +22,7 @@ def bench(
     rounds: Annotated[int, Option(metavar="N", min=1, help="Passes over the images.")] = 3,
     model: Model = None,
     device: Device = 0,
+    threads: Threads = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:

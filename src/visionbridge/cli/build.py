@@ -16,10 +16,10 @@ def build(
         str | None, Option(metavar="GPU", help="Such as sm89, or portable. By default, this machine's GPU.")
     ] = None,
     max_batch: Annotated[
-        int | None, Option(metavar="N", help="Tiles or images in one pass; more are split. Default: 32.")
+        int | None, Option(metavar="N", help="Tiles or images in one batch; more are split. Default: 32.")
     ] = None,
-    max_tokens: Annotated[int | None, Option(metavar="N", help="Image tokens in one pass.")] = None,
-    max_memory: Annotated[float, Option(metavar="GIB", help="Refuse an engine whose pass needs more.")] = 8,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Image tokens in one batch.")] = None,
+    max_memory: Annotated[float, Option(metavar="GIB", help="The most that one batch may need.")] = 8,
     device: Device = 0,
 ) -> None:
     """Build TensorRT engines and add them to a bundle.

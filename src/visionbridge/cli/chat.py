@@ -13,6 +13,7 @@ from visionbridge.cli.options import (
     MaxTokens,
     Precision,
     Reduction,
+    Threads,
     TrustRemoteCode,
 )
 from visionbridge.defaults import MAX_NEW_TOKENS
@@ -32,6 +33,7 @@ def chat(
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
+    threads: Threads = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Stream the language model's greedy answer to a question about images.
@@ -46,7 +48,8 @@ def chat(
     with showing():
         encoder = Encoder.load(bundle, backend, precision, device)
         with task("Encoding"):
-            (features,) = encoder.encode([images], True, max_tokens=max_tokens, reduction=reduction, prompt=prompt)
+            question = encoder.escape(prompt)
+            (features,) = encoder.encode([images], True, max_tokens=max_tokens, reduction=reduction, prompt=question)
         with task("Loading the language model"):
             from visionbridge.integrations import transformers
 

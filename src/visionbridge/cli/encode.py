@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, MaxTokens, Precision, Reduction
+from visionbridge.cli.options import Backend, BundlePath, Device, MaxTokens, Precision, Reduction, Threads
 from visionbridge.progress import log, showing
 
 
@@ -18,6 +18,7 @@ def encode(
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
+    threads: Threads = None,
 ) -> None:
     """Turn images into rows for the language model.
 

@@ -29,6 +29,7 @@ def export(
     activation: Annotated[str | None, Option(metavar="NAME", help="An MLP's, if its files do not say.")] = None,
     no_engine: Annotated[bool, Option("--no-engine", help="Build no TensorRT engine.")] = False,
     force: Annotated[bool, Option("--force", help="Replace the bundle at --out.")] = False,
+    threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Export a model's vision encoder and projector, prove parity, and build its engines.

@@ -1,12 +1,21 @@
 """Arguments and options that several commands share."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from visionbridge.environment import THREADS_VARIABLE
 from visionbridge.errors import VisionBridgeError
+
+
+def _limit_threads(threads: int | None) -> None:
+    """For the whole process, before PyTorch and numpy are imported."""
+    if threads is not None:
+        os.environ.update(dict.fromkeys([THREADS_VARIABLE, "OMP_NUM_THREADS"], str(threads)))
+
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 Backend = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or tensorrt.")]
@@ -14,6 +23,9 @@ Precision = Annotated[
     str, Option(metavar="NAME", help="auto (fp32 on a CPU, fp16 on a GPU), fp32, fp16, bf16, int8 or fp8.")
 ]
 Device = Annotated[int, Option(metavar="INDEX", min=0, help="Which GPU.")]
+Threads = Annotated[
+    int | None, Option(metavar="N", min=1, callback=_limit_threads, help="By default, the cores that may be used.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Llm = Annotated[str | None, Option(metavar="MODEL", help="The language model, if it is not the bundle's source.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="The source model, if the bundle cannot find it.")]

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, Precision
+from visionbridge.cli.options import Backend, BundlePath, Device, Precision, Threads
 from visionbridge.environment import require
 
 
@@ -26,6 +26,7 @@ def serve(
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
+    threads: Threads = None,
 ) -> None:
     """Serve a bundle over HTTP: POST images to /v1/encode, and get their rows as safetensors.
 

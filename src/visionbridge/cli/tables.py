@@ -32,12 +32,9 @@ def print_gates(gates: Iterable["GateResult"]) -> None:
 
 def describe_engine(engine: "Engine") -> str:
     from visionbridge.engines.library import title
+    from visionbridge.engines.profiles import describe_limits
 
-    limits = []
-    for profile in engine.profiles:
-        largest = profile.largest
-        limit = f"{largest[0]} tiles" if len(largest) == 4 else f"{largest[0]} x {largest[1]} tokens"
-        limits.append(limit if profile.memory is None else f"{limit} ({profile.memory / 2**20:,.0f} MiB)")
     state = f"passed its probes on {engine.proven_on}" if engine.proven_on else "built, not yet run"
-    library = title(engine.library, engine.version)
-    return f"{engine.file}: {library}, {engine.target}, up to {' or '.join(limits)} a pass; {state}"
+    library, limits = title(engine.library, engine.version), describe_limits(engine.profiles)
+    attention = "" if engine.fused_attention else "; attention may be unfused"
+    return f"{engine.file}: {library}, {engine.target}, up to {limits} in a batch{attention}; {state}"

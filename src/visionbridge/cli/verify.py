@@ -14,6 +14,7 @@ from visionbridge.cli.options import (
     Model,
     ProcessorFrom,
     Projector,
+    Threads,
     TrustRemoteCode,
     VisionEncoder,
 )
@@ -44,6 +45,7 @@ def verify(
     adapter: Adapter = None,
     processor_from: ProcessorFrom = None,
     device: Device = 0,
+    threads: Threads = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:

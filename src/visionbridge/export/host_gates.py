@@ -29,7 +29,7 @@ def host_gates(
 ) -> list[GateResult]:
     gates = []
     if manifest.text is not None and subject.language is not None and subject.language.processor is not None:
-        prompter = Prompter(manifest.text, folder / manifest.text.tokenizer)
+        prompter = Prompter(manifest.text, (folder / manifest.text.tokenizer).read_bytes())
         shown = [[image] for image in images]
         if manifest.text.layout.place != "front":  # such processors take one image
             shown.append([images[0], images[-1]])
@@ -63,7 +63,7 @@ def _difference(
     if ours.image_attention_mask is not None:
         pairs["image masks"] = ours.image_attention_mask, theirs["image_attention_mask"]
     if manifest.instruction is not None:
-        ids = open_tokenizer(folder / manifest.instruction.tokenizer).encode(text).ids
+        ids = open_tokenizer((folder / manifest.instruction.tokenizer).read_bytes()).encode(text).ids
         pairs["instructions' ids"] = np.array([ids]), theirs["qformer_input_ids"]
     if hasattr(reference.model, "get_rope_index"):
         given = {name: torch.as_tensor(theirs[name]) for name in ("input_ids", "mm_token_type_ids", "image_grid_thw")}

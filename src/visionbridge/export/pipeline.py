@@ -15,6 +15,7 @@ from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.export.answers import LlmLoader
+from visionbridge.export.digest import digest_of
 from visionbridge.export.evidence import TRACED_SIZES, Evidence, gather_evidence
 from visionbridge.export.graphs.files import save_variant
 from visionbridge.export.host_gates import host_gates
@@ -79,6 +80,7 @@ def _write_fp32(subject: Subject, folder: Path, calibration: PathLike | None) ->
     manifest = Manifest(
         producer=f"visionbridge {__version__}",
         source=subject.source,
+        tower=digest_of(subject),
         hidden_size=int(output.shape[2]),
         inputs=subject.inputs,
         output=output,

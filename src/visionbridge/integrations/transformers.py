@@ -22,6 +22,7 @@ from visionbridge.integrations import hooks
 from visionbridge.integrations.turns import AnswerReader
 from visionbridge.progress import log
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
+from visionbridge.runtime.escaping import escape
 from visionbridge.runtime.features import Features
 
 __all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs", "new_ids"]
@@ -65,11 +66,10 @@ def language_model(model: Any) -> Any:
 def load_tokenizer(encoder: Bridge) -> Any:
     """The bundle's tokenizer and chat template."""
     if encoder not in _TOKENIZERS:
-        text, file = encoder.text, encoder.bundle.checked
         _TOKENIZERS[encoder] = PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer.from_file(str(file(text.tokenizer))),
-            chat_template=text.chat_template and file(text.chat_template).read_text("utf-8"),
-            **text.special_tokens,
+            tokenizer_object=Tokenizer.from_str(encoder.tokenizer_json),
+            chat_template=encoder.chat_template,
+            **encoder.text.special_tokens,
         )
     return _TOKENIZERS[encoder]
 
@@ -142,6 +142,8 @@ def new_ids(model: Any, prompt: Prompt, sequences: Any) -> Any:
 
 def chat_prompt(encoder: Bridge, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
+    if encoder.manifest.instruction is not None:  # the tower read the question alone, and so must the LLM
+        return encoder.prompt(encoder.escape(question), features)
     multimodal = bool(encoder.manifest.source.tower_modules)
     return encoder.prompt(
         chat_text(load_tokenizer(encoder), encoder.text, multimodal, question, len(features)), features
@@ -149,10 +151,8 @@ def chat_prompt(encoder: Bridge, question: str, features: Sequence[ImageFeatures
 
 
 def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images: int) -> str:
-    """The text of one user turn."""
-    for token in how.image_marker, how.placeholder:
-        if token in question:
-            raise VisionBridgeError(f"Leave {token} out of the question: the images are put before it.")
+    """The text of one user turn, in which the question stays text."""
+    question = escape(question, how, tokenizer.get_added_vocab(), str(tokenizer.chat_template or ""))
     separator = "" if how.layout.after_images or how.layout.fence else "\n"
     text = question if how.layout.place == "front" else (how.image_marker + separator) * images + question
     if tokenizer.chat_template is not None:

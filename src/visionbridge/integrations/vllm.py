@@ -45,6 +45,7 @@ def image_request(bridge: Bridge, text: str, features: Features) -> dict[str, An
 def chat_part(bridge: Bridge, image: ImageFeatures) -> dict[str, Any]:
     """One part of a message, for a server that was started with `--enable-mm-embeds`."""
     _require_rows(bridge)
+    bridge.check_tower(image)
     file = io.BytesIO()
     np.save(file, wide_rows(image))
     rows, grid = _base64(file), patch_grid(bridge, image)

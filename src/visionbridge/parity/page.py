@@ -3,11 +3,18 @@
 import base64
 import math
 from html import escape
+from pathlib import Path
 
 from visionbridge.bundle.limits import describe, limit_of
 from visionbridge.bundle.manifest import GateResult
 from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult
 
+_HEAD = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    "\n"
+    '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
+    "style-src 'unsafe-inline'\">"
+)
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1b1f24 }
 h1, h3, td { overflow-wrap: anywhere } h2 { border-top: 1px solid #ccd; padding-top: 1em }
@@ -24,13 +31,16 @@ svg { position: absolute; inset: 0; width: 100%; height: 100% } rect { fill: #f0
 _FLOOR = 1e-12
 
 
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2 * len(_HEAD)).replace(b"\r", b"").startswith(_HEAD.encode())
+
+
 def render(report: Report) -> str:
     verdict = "Passed" if report.passed else "Failed"
     return "".join(
         [
-            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-            '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
-            "style-src 'unsafe-inline'\">",
+            _HEAD,
             f"<title>{verdict}: {escape(report.bundle)}</title><style>{_STYLE}</style>",
             f'<h1><span class="{_mark(report.passed)}">{verdict}</span>: {escape(report.bundle)}</h1>',
             "<p>Compared with its source in PyTorch, FP32.</p>" * (not report.probes_only),

@@ -12,16 +12,15 @@ import msgspec
 from visionbridge import __version__
 from visionbridge.bundle.folder import Bundle, PathLike, describe_file
 from visionbridge.bundle.manifest import MANIFEST, parse_precision, split_names
-from visionbridge.bundle.writing import replacing
+from visionbridge.bundle.writing import refuse_other_kind, replacing
 from visionbridge.defaults import MAX_NEW_TOKENS, QUESTIONS
-from visionbridge.engines.gpu import find_gpu
 from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import NoSourceError, UnavailableError, VisionBridgeError
-from visionbridge.parity.page import render
+from visionbridge.parity.page import is_report, render
 from visionbridge.parity.results import Report, VariantResult
 from visionbridge.progress import task
 from visionbridge.runtime.backends import Backend, open_backend
-from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
+from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND, can_use_gpu
 from visionbridge.runtime.drawings import scene
 from visionbridge.runtime.folders import find_images
 from visionbridge.runtime.images import ImageInput, listed
@@ -65,8 +64,8 @@ def verify(
         raise VisionBridgeError("Only the probes are checked here, so images, answers and a model cannot be used.")
     if max_new_tokens < 1 or (answers and not questions):
         raise VisionBridgeError("Comparing answers needs a question, and max_new_tokens of 1 or more.")
-    if page is not None and Path(page).exists() and Path(page).suffix.lower() not in (".html", ".htm"):
-        raise VisionBridgeError(f"{page} exists and is not an HTML file, so it is not replaced.")
+    if page is not None:
+        refuse_other_kind(page, "a report of `verify`", is_report)
     inputs = _named(images)
     with task("Comparing checksums"):
         for name in opened.manifest.files:
@@ -137,7 +136,7 @@ def _precisions(bundle: Bundle, precision: str | Sequence[str]) -> Sequence[str]
 
 def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:
     """As `Encoder.load` would, but a CPU simulates a precision that it cannot run."""
-    on_cpu = backend == "cpu" or (backend == "auto" and not device and find_gpu() is None)
+    on_cpu = backend == "cpu" or (backend == "auto" and not device and not can_use_gpu())
     if precision == "auto" or not on_cpu or parse_precision(precision) in PRECISIONS_BY_BACKEND["cpu"]:
         return open_backend(bundle, backend, precision, device)
     wanted = parse_precision(precision)

@@ -5,16 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from visionbridge.bundle.copies import read_checked
 from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.identity import tower_id
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.bundle.probes import Probes
 from visionbridge.bundle.rules import BestFit
 from visionbridge.bundle.text import NO_TOKEN, Text
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.features import Features
+from visionbridge.runtime.escaping import escape, unescape
+from visionbridge.runtime.features import Features, flatten
 from visionbridge.runtime.jobs import Options, geometry_of
 from visionbridge.runtime.prompts import PaddingSide, Prompt, Prompter, check_context, open_tokenizer
+from visionbridge.runtime.slots import check_tower
 from visionbridge.runtime.stitching import Stitcher
 
 
@@ -26,6 +30,13 @@ class Bridge:
 
     def __init__(self, bundle: Bundle | PathLike) -> None:
         self.bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+        # Read now, since the folder may change, and parsed on first use, which takes longer.
+        text, reader = self.manifest.text, self.manifest.instruction
+        names = [
+            *([text.tokenizer, text.chat_template, self.manifest.probes] if text else []),
+            reader and reader.tokenizer,
+        ]
+        self._files = {name: read_checked(self.bundle, name) for name in names if name}
 
     @property
     def manifest(self) -> Manifest:
@@ -34,6 +45,14 @@ class Bridge:
     @property
     def hidden_size(self) -> int:
         return self.manifest.hidden_size
+
+    @property
+    def tokenizer_json(self) -> str:
+        return self._files[self.text.tokenizer].decode()
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.text.chat_template and self._files[self.text.chat_template].decode()
 
     def options(
         self,
@@ -48,7 +67,7 @@ class Bridge:
         if reads is not None:
             if not isinstance(prompt, str):
                 raise VisionBridgeError("This model's rows depend on the question. Pass its text as the prompt.")
-            text = prompt.replace(self.text.image_marker, "")
+            text = unescape(prompt.replace(self.text.image_marker, ""))
             ids = tuple(map(int, self._instruction_tokenizer.encode(text).ids))
             if len(ids) > reads.longest:
                 raise VisionBridgeError(f"The prompt has {len(ids)} tokens, and the tower reads up to {reads.longest}.")
@@ -71,7 +90,20 @@ class Bridge:
         Padding is on the left by default, since generation from a batch is wrong otherwise. The tokenizer's special
         tokens are added unless the text already starts with its first token, or `add_special_tokens` says otherwise.
         """
-        return self._prompter(text, features, padding_side, add_special_tokens)
+        images, groups = flatten(features)
+        self.check_tower(images)
+        return self._prompter(text, groups or images, padding_side, add_special_tokens)
+
+    def escape(self, text: str) -> str:
+        """A user's text, made safe to put into a chat template or a prompt.
+
+        The placeholder, and the tokens that the template or the image layout write, are then plain text to `prompt`.
+        """
+        return escape(text, self.text, self._prompter.added_tokens, self.chat_template)
+
+    def check_tower(self, features: Features) -> None:
+        """Raise if an image says that another tower made it."""
+        check_tower(flatten(features)[0], tower_id(self.manifest))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of token ids, special ones included."""
@@ -125,16 +157,17 @@ class Bridge:
 
     @cached_property
     def _prompter(self) -> Prompter:
-        return Prompter(self.text, self.bundle.checked(self.text.tokenizer))
+        return Prompter(self.text, self._files[self.text.tokenizer])
 
     @cached_property
     def _stitcher(self) -> Stitcher:
         if (text := self.manifest.text) is None:
-            return Stitcher(NO_TOKEN, "front")
-        sample = Probes.load(self.bundle.checked(self.manifest.probes)).embedding
-        return Stitcher(text.placeholder_id, text.layout.place, sample, text.embedding_scale)
+            return Stitcher(NO_TOKEN, "front", tower_id(self.manifest))
+        sample = Probes.load(self._files[self.manifest.probes]).embedding
+        tower, scale = tower_id(self.manifest), text.embedding_scale
+        return Stitcher(text.placeholder_id, text.layout.place, tower, sample, scale, self._prompter)
 
     @cached_property
     def _instruction_tokenizer(self) -> Any:
         assert self.manifest.instruction is not None
-        return open_tokenizer(self.bundle.checked(self.manifest.instruction.tokenizer))
+        return open_tokenizer(self._files[self.manifest.instruction.tokenizer])

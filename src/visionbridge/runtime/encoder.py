@@ -182,7 +182,7 @@ def _one_for_each(entries: Iterable[Any], prompts: int) -> Iterator[Any]:
         raise VisionBridgeError(f"There are {prompts} prompts for {found} images or lists of images.")
 
 
-def _load_again(kind: type[Encoder], settings: tuple[Any, ...], tower: str | None) -> Encoder:
+def _load_again(kind: type[Encoder], settings: tuple[Any, ...], tower: str) -> Encoder:
     if tower_id((encoder := kind.load(*settings)).manifest) != tower:
         raise VisionBridgeError(f"The bundle {settings[0]} holds another tower than when this encoder was pickled.")
     return encoder

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec.structs import astuple
+import msgspec
 
 from visionbridge.bundle.text import Text
 
@@ -18,10 +18,10 @@ MARK = "\ufdd0"
 _ROLES = "system", "user", "assistant", "tool"
 
 
-def escape(text: str, how: Text, added_tokens: Iterable[str], template: str | None) -> str:
+def escape(text: str, how: Text, added: Iterable[str], template: str | None) -> str:
     """Other added tokens, such as those of grounding boxes, are left to work as they do in transformers."""
     text = unescape(text)
-    for token in dict.fromkeys([how.placeholder, how.image_marker, *added_tokens]):
+    for token in dict.fromkeys([how.placeholder, how.image_marker, *added]):
         if token in text and _is_control(token, how, template or ""):
             text = text.replace(token, token[0] + MARK + token[1:])
     return text
@@ -38,13 +38,26 @@ def _is_control(token: str, how: Text, template: str) -> bool:
     if len(token) < 2 or token.strip().isalnum() or token.isspace():  # some tokenizers add words and line breaks
         return False
     named = (value for name, value in how.special_tokens.items() if name in f"bos_token eos_token pad_token {template}")
-    layout = "\0".join(part for part in astuple(how.layout) if isinstance(part, str))
+    layout = "\0".join(part for part in msgspec.structs.astuple(how.layout) if isinstance(part, str))
     numbered = re.sub(r"\d+", "0", token) in re.sub(r"\{(row|column)\}", "0", layout)
     # A template may put a role's token together from its name.
     return token in template or token in layout or numbered or token in named or token.strip("<|>[]") in _ROLES
 
 
-def dropping_marks(tokenizer_json: str) -> tuple[str, str]:
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Tokenizer(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def added_tokens(tokenizer_json: bytes) -> dict[str, int]:
+    return {token.content: token.id for token in msgspec.json.decode(tokenizer_json, type=_Tokenizer).added_tokens}
+
+
+def dropping_marks(tokenizer_json: bytes) -> tuple[str, str]:
     """Two tokenizers that drop the marks once they have looked for added tokens.
 
     The first gives the text's usual ids, but some tokenizers can still make a special token of it. The second cuts the

@@ -4,15 +4,17 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from visionbridge.bundle.text import Text
-from visionbridge.errors import VisionBridgeError
+from visionbridge.errors import VisionBridgeError, shortened
+from visionbridge.runtime.escaping import MARK, added_tokens, dropping_marks, unescape
 from visionbridge.runtime.features import Features, ImageFeatures, deal, flatten
 from visionbridge.runtime.positions import image_attention_mask, position_ids, token_types
+from visionbridge.runtime.slots import Slot
 
 PaddingSide = Literal["left", "right"]
 
@@ -29,12 +31,15 @@ class Prompt:
     """For an LLM that attends in both directions within each image (1) or within the whole prompt (0)."""
     image_attention_mask: np.ndarray | None = None
     """`[batch, length, images]`, for an LLM that reads images by cross-attention: which one each token sees."""
+    slots: tuple[Slot, ...] = ()
+    """What each image's place was made for, in order, which `stitch` checks."""
 
 
-def open_tokenizer(file: Path) -> Any:
+def open_tokenizer(file: bytes | str) -> Any:
+    """From the contents of a `tokenizer.json`."""
     from tokenizers import Tokenizer
 
-    tokenizer: Any = Tokenizer.from_file(str(file))
+    tokenizer: Any = Tokenizer.from_str(file if isinstance(file, str) else file.decode())
     # A saved tokenizer may carry the settings of its last use, and truncation would drop placeholders.
     if hasattr(tokenizer, "compile"):  # tokenizers 1, which an installation without transformers gets
         tokenizer.padding = tokenizer.truncation = None
@@ -65,9 +70,28 @@ def lacks_first_token(how: Text, text: str) -> bool:
     )
 
 
+def _question(text: str, how: Text) -> str:
+    first = how.special_tokens.get("bos_token", "")
+    return unescape(text).replace(how.image_marker, "").strip().removeprefix(first).strip()
+
+
 class Prompter:
-    def __init__(self, text: Text, tokenizer_file: Path) -> None:
-        self._text, self.tokenizer = text, open_tokenizer(tokenizer_file)
+    def __init__(self, text: Text, tokenizer_file: bytes) -> None:
+        self._text, self._file, self.layout = text, tokenizer_file, text.layout
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self._file)
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return added_tokens(self._file)
+
+    def inner_ids(self, placeholder_id: int, image: ImageFeatures) -> list[int]:
+        """An image's ids from its first placeholder to its last, with this id for those."""
+        ids = np.array(self._encode(self._with_single_fences(image_text(self._text, image)), False))
+        places = np.flatnonzero(is_slot := ids == self._text.placeholder_id)
+        return list(np.where(is_slot, placeholder_id, ids)[places[0] : places[-1] + 1].tolist()) if places.size else []
 
     def __call__(
         self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool | None
@@ -90,7 +114,9 @@ class Prompter:
         seen = None
         if text.layout.place == "cross_attention":
             seen = image_attention_mask(slots, ids == self.tokenizer.token_to_id(text.special_tokens["eos_token"]))
-        return Prompt(ids, mask, position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots), seen)
+        positions, types = position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots)
+        places = tuple(Slot.of(image, text.layout) for group in groups for image in group)
+        return Prompt(ids, mask, positions, types, seen, places)
 
     def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> list[int]:
         layout, pieces = self._text.layout, text.split(self._text.image_marker)
@@ -99,9 +125,9 @@ class Prompter:
         if self._text.marker and self._text.placeholder in text:
             raise VisionBridgeError(f"Write {self._text.marker} for an image, not {self._text.placeholder}.")
         for image in images:
-            if image.prompt is not None and image.prompt not in "".join(pieces):
+            if image.prompt is not None and _question(image.prompt, self._text) != _question(text, self._text):
                 raise VisionBridgeError(
-                    f"The image was encoded for the prompt {image.prompt!r}, and this model's rows depend on it. "
+                    f"The image was encoded for the prompt {shortened(image.prompt)}, and its embeddings depend on it. "
                     "Encode it again for this one."
                 )
         front = []
@@ -113,12 +139,26 @@ class Prompter:
         pieces[-1] = layout.after_images + pieces[-1] + layout.end
         shown = [layout.start * add_special_tokens, *(image_text(self._text, image) for image in images)]
         text = "".join(image + piece for image, piece in zip(shown, pieces, strict=True))
-        if layout.fence:
-            text = text.replace(layout.fence * 2, layout.fence)
+        text = self._with_single_fences(text)
         if layout.spacing == "after_fence":
             text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
         automatic = add_special_tokens and not (layout.start or layout.after_images)
-        return front + list(map(int, self.tokenizer.encode(text, add_special_tokens=automatic).ids))
+        return front + self._encode(text, automatic)
+
+    def _with_single_fences(self, text: str) -> str:
+        return text.replace(self._text.layout.fence * 2, self._text.layout.fence)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizers = self._for_escaped_text if MARK in text else [self.tokenizer]
+        found = [list(map(int, one.encode(text, add_special_tokens=add_special_tokens).ids)) for one in tokenizers]
+        if len(found) == 1:
+            return found[0]
+        (usual, cut), added = found, set(self.added_tokens.values())
+        return usual if [id for id in usual if id in added] == [id for id in cut if id in added] else cut
+
+    @cached_property
+    def _for_escaped_text(self) -> list[Any]:
+        return list(map(open_tokenizer, dropping_marks(self._file)))
 
 
 def check_context(text: Text, prompt: Prompt, features: Features, context: int | None) -> None:

@@ -30,10 +30,8 @@ def name_of(path: Path) -> str:
 
 
 def describe_rows(encoder: Encoder) -> dict[str, str]:
-    tower = tower_id(encoder.manifest)
-    return {"source": encoder.manifest.source.name, "precision": encoder.precision} | (
-        {"tower": tower} if tower else {}
-    )
+    manifest = encoder.manifest
+    return {"source": manifest.source.name, "precision": encoder.precision, "tower": tower_id(manifest)}
 
 
 def usual_tokens(encoder: Encoder) -> int:

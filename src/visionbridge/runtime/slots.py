@@ -33,9 +33,9 @@ class Slot(NamedTuple):
         return f"{self.tokens} {'selected ' * (self.kept is not None)}tokens{grid}{question}"
 
 
-def check_tower(images: Iterable[ImageFeatures], tower: str | None) -> None:
+def check_tower(images: Iterable[ImageFeatures], tower: str) -> None:
     for index, image in enumerate(images):
-        if image.tower is not None and tower is not None and image.tower != tower:
+        if image.tower is not None and image.tower != tower:
             raise VisionBridgeError(
                 f"Image {index} was encoded by another tower than this bundle's ({image.tower[:8]}, and not "
                 f"{tower[:8]}). Encode it with this bundle or, if that tower does suit this LLM, clear its `tower`."

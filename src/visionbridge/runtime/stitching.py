@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +12,8 @@ from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.arrays import is_torch, like, rows_like, to_numpy, zeros_like
 from visionbridge.runtime.features import Array, Features, ImageFeatures, deal, flatten
-from visionbridge.runtime.prompts import Prompt
+from visionbridge.runtime.prompts import Prompt, Prompter
+from visionbridge.runtime.slots import check_ids, check_slots, check_tower
 
 # Tables of unrelated models score near 0, and a 4-bit copy of the right one near 0.99.
 _SAME_LLM_COSINE = 0.9
@@ -21,8 +23,10 @@ _SAME_LLM_COSINE = 0.9
 class Stitcher:
     placeholder_id: int
     place: str
+    tower: str
     sample: EmbeddingSample | None = None
     scale: float = 1.0
+    prompter: Prompter | None = None
 
     def stitch(self, prompt: Prompt | Any, features: Features, embed: Any, check_llm: bool) -> Any:
         """`[batch, length]` or `[length]` ids in; the same with a hidden axis out."""
@@ -35,7 +39,7 @@ class Stitcher:
             if self.place == "front" and not isinstance(prompt, Prompt) and self.placeholder_id not in ids:
                 ids = self._with_room(ids, features)
             slots = ids == self.placeholder_id
-            images = _checked(slots, features)
+            images = self._placed(prompt, ids, features)
 
         # The placeholder may lie beyond the LLM's table, and its embedding is overwritten anyway.
         embeddings = _look_up(embed, np.where(slots, 0, ids).astype(np.int64), given)
@@ -55,8 +59,8 @@ class Stitcher:
         return _scattered(embeddings, slots, [image.embeddings for image in images])
 
     def deepstack_rows(self, prompt: Prompt | Any, features: Features, layers: int, model: Any) -> Any:
-        slots = _ids_of(prompt) == self.placeholder_id
-        stacks = [image.deepstack for image in _checked(slots, features)]
+        slots = (ids := _ids_of(prompt)) == self.placeholder_id
+        stacks = [image.deepstack for image in self._placed(prompt, ids, features)]
         if any(stack is None or len(stack) != layers for stack in stacks):
             raise VisionBridgeError(f"This model needs DeepStack rows for {layers} layers, and an image lacks them.")
         rows = [stack[layer] for layer in range(layers) for stack in stacks if stack is not None]
@@ -71,7 +75,21 @@ class Stitcher:
                 rows[row, index] = rows_like(image.embeddings, rows)
         return rows
 
+    def _placed(self, prompt: Prompt | Any, ids: np.ndarray, features: Features) -> list[ImageFeatures]:
+        """The images in order, once each is known to fit its own place."""
+        images, prompter = _checked(is_slot := ids == self.placeholder_id, features), self.prompter
+        check_tower(images, self.tower)
+        recorded = prompt.slots if isinstance(prompt, Prompt) else ()
+        if prompter and sum(slot.tokens for slot in recorded) == is_slot.sum():  # not so if the caller cut its batch
+            check_slots(recorded, images, prompter.layout)
+        else:
+            check_ids(
+                ids, is_slot, images, partial(prompter.inner_ids, self.placeholder_id) if prompter else lambda _: []
+            )
+        return images
+
     def _groups(self, ids: np.ndarray, features: Features) -> list[list[ImageFeatures]]:
+        check_tower(flatten(features)[0], self.tower)
         return deal(features, (np.atleast_2d(ids) == self.placeholder_id).sum(1).tolist(), "image")
 
     def _with_room(self, ids: np.ndarray, features: Features) -> np.ndarray:

@@ -61,9 +61,13 @@ def file_parts(images: Mapping[str, ImageFeatures], metadata: Mapping[str, str])
 
 def holds_features(path: Path) -> bool:
     """Whether `encode` or the service wrote this file. A model's weights are safetensors too."""
+    return has_metadata(path, "grids")
+
+
+def has_metadata(path: Path, key: str) -> bool:
     try:
         with safe_open(path, "numpy") as file:
-            return "grids" in (file.metadata() or {})
+            return key in (file.metadata() or {})
     except (OSError, SafetensorError):
         return False
 

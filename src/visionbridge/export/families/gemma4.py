@@ -16,12 +16,16 @@ _BUDGETS = 70, 140, 280, 560, 1120  # the processor's
 
 
 class Body(nn.Module):
+    std_bias: Tensor | None
+    std_scale: Tensor
+
     def __init__(self, model: Any, geometry: Filled) -> None:
         super().__init__()
         vision, config = model.vision_tower, model.config.vision_config
         self.patch, self.merge, self.gain = config.patch_size, config.pooling_kernel_size, config.hidden_size**0.5
         self.patches, self.rotary, self.layers = vision.patch_embedder, vision.encoder.rotary_emb, vision.encoder.layers
-        self.standard = (vision.std_bias, vision.std_scale) if config.standardize else None
+        for name in "std_bias", "std_scale":
+            self.register_buffer(name, getattr(vision, name) if config.standardize else None)
         self.projector = model.embed_vision
 
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
@@ -32,8 +36,8 @@ class Body(nn.Module):
         for layer in self.layers:
             hidden = layer(hidden, position_embeddings=rotary, position_ids=places)
         pooled = hidden.unflatten(1, (-1, self.merge**2)).float().mean(2) * self.gain
-        if self.standard is not None:
-            pooled = (pooled - self.standard[0].to(pooled)) * self.standard[1].to(pooled)
+        if self.std_bias is not None:
+            pooled = (pooled - self.std_bias) * self.std_scale
         return self.projector(pooled.to(hidden.dtype))
 
 

@@ -15,6 +15,7 @@ from visionbridge.checkpoints.weights import read_metadata, read_weights
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.projectors.kinds import MLP, Linear, Perceiver, Projector, QFormer
 from visionbridge.export.projectors.training_config import TrainingConfig
+from visionbridge.runtime.storage import has_metadata
 
 # What LLaVA, PEFT, transformers, MiniGPT-4 and wrappers for training put before a projector's own names.
 _PREFIX = re.compile(r"\A((base_model|model|module|_orig_mod)\.)*((mm_|multi_modal_)?projector\.|llama_proj\.)?")
@@ -22,6 +23,10 @@ _LLAVAS_NAMES = re.compile(r"(\A|\.)(mm_projector\.|linear_[12]\.)")
 _NOTES = "visionbridge"
 _ACTIVATIONS = {"GELU(approximate='none')": "gelu", "GELU(approximate='tanh')": "gelu_pytorch_tanh"}
 _ACTIVATIONS |= {"ReLU()": "relu", "SiLU()": "silu"}
+
+
+def is_our_projector(path: Path) -> bool:
+    return has_metadata(path, _NOTES)
 
 
 def save_projector(projector: nn.Module, path: PathLike, notes: Mapping[str, object] | None = None) -> None:

@@ -1,12 +1,13 @@
 """Turns the names of a backend and a precision into a loaded tower."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from visionbridge.bundle.copies import read_checked
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision, parse_precision
-from visionbridge.engines.gpu import has_driver, require_driver, require_gpu
+from visionbridge.engines.gpu import find_gpu, has_driver, require_driver, require_gpu
 from visionbridge.engines.library import find_library, require_installed
 from visionbridge.engines.loading import choose_engine, engines_of
 from visionbridge.environment import choose_threads
@@ -27,6 +28,15 @@ PRECISIONS_BY_BACKEND: dict[str, tuple[Precision, ...]] = {
 def check_backend(name: str) -> None:
     if name not in ("auto", *PRECISIONS_BY_BACKEND):
         raise VisionBridgeError(f"Unknown backend {name!r}. Choose from: auto, {', '.join(PRECISIONS_BY_BACKEND)}.")
+
+
+def can_use_gpu() -> bool:
+    """Whether there is a GPU, and a backend for it. CUDA is started only if there is such a backend."""
+    for require_backend in (require_installed, require_cuda_provider) if has_driver() else ():
+        with suppress(UnavailableError):
+            require_backend()
+            return find_gpu() is not None
+    return False
 
 
 def open_backend(
