@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import published
 import pytest
 import simulated
 from filelock import FileLock
@@ -84,8 +85,7 @@ def exported(shared, calibration):
         folder, (model, processor) = shared / f"{name}-{precision}", MODELS[name]()
         with FileLock(f"{folder}.lock"):
             if not (folder / "bundle").exists():
-                model.save_pretrained(folder / "checkpoint")
-                processor.save_pretrained(folder / "checkpoint")
+                published.save(name, model, processor, folder / "checkpoint")
                 export_model(folder / "checkpoint", folder / "bundle", None, precision, calibration, engine=False)
         return Exported(model, processor, folder / "checkpoint", folder / "bundle")
 
