@@ -16,6 +16,7 @@ from visionbridge.runtime.features import Array
 T = TypeVar("T")
 R = TypeVar("R")
 _BYTES_IN_FLIGHT = 2**30  # about eight photos of 12 megapixels, or two of 48
+_WORTH_A_THREAD = 2**19  # bytes: a thumbnail takes less time than handing it over does
 
 
 def windows(items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
@@ -61,7 +62,9 @@ def in_parallel(
     ahead, in_flight = min(2 * threads, 32), 0
     try:
         for item in chain(first, remaining):
-            needed = memory(item)
+            if (needed := memory(item)) < _WORTH_A_THREAD and not pending:
+                yield function(item)
+                continue
             while pending and (len(pending) > ahead or in_flight + needed > _BYTES_IN_FLIGHT):
                 in_flight -= pending[0][1]
                 yield pending.popleft()[0].result()

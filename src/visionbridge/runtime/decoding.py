@@ -108,8 +108,10 @@ def decode_file(data: bytes, header: Image.Image) -> Image.Image:
 
 def _decode_jpeg(data: bytes, header: Image.Image) -> Image.Image:
     is_cmyk = header.mode == "CMYK"  # of which Pillow has its own conversion, so it is only checked here
-    if (pixels := jpeg.decode_jpeg(data, "CMYK" if is_cmyk else "RGB")) is not None and not is_cmyk:
-        return _in_rgb(Image.fromarray(pixels), orientation_of(header))
+    if (pixels := jpeg.decode_jpeg(data, "CMYK" if is_cmyk else "RGBX")) is not None and not is_cmyk:
+        image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)
+        image.frombytes(pixels.data.cast("B"), "raw", "RGBX")  # as Pillow stores it, so this is a plain copy
+        return _in_rgb(image, orientation_of(header))
     if pixels is not None:
         data += jpeg.END_MARKER
     elif not header.info.get("progressive"):

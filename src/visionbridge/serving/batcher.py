@@ -46,10 +46,11 @@ class Batcher:
             self._workers = [threading.Thread(target=self._work, name="batcher", daemon=True) for _ in range(_WORKERS)]
             for worker in self._workers:
                 worker.start()
-        ticket = Ticket(part, asyncio.get_running_loop().create_future())
+        loop = asyncio.get_running_loop()
+        ticket = Ticket(part, loop.create_future())
         with self._changed:
             self._queue_of(part).append(ticket)
-            self._changed.notify()
+        loop.call_soon(self._wake)  # after the other requests that have already arrived, so that they share a call
         return ticket
 
     def withdraw(self, ticket: Ticket) -> bool:
@@ -68,6 +69,10 @@ class Batcher:
         for worker in self._workers:
             worker.join(max(deadline - time.monotonic(), 0))
         return not any(worker.is_alive() for worker in self._workers)
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
     def _queue_of(self, part: Part) -> deque[Ticket]:
         return self._oversized if part.tokens > self._batch_tokens else self._ordinary
