@@ -60,3 +60,13 @@ def test_the_cpp_command_replaces_only_embeddings(run, tiled, tmp_path):
     assert (subprocess.run([*command, "labels.npy"]).returncode, contents(tmp_path)) == (2, before)
     for _ in range(2):
         subprocess.run([*command, "ours.npy", "--threads", "1"], check=True)
+
+
+def test_a_report_from_the_last_release_is_replaced(run, tiled, tmp_path):
+    (report := tmp_path / "report.html").write_text(
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
+        """style-src 'unsafe-inline'"><title>Failed: earlier</title>"""
+    )
+    assert run("verify", tiled.bundle, "--probes-only", "--report", report).code == 0
+    assert "<title>Passed" in report.read_text()

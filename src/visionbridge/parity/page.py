@@ -11,7 +11,6 @@ from visionbridge.parity.results import ImageResult, LayerResult, Report, Varian
 
 _HEAD = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    "\n"
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
     "style-src 'unsafe-inline'\">"
 )
@@ -33,7 +32,7 @@ _FLOOR = 1e-12
 
 def is_report(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(2 * len(_HEAD)).replace(b"\r", b"").startswith(_HEAD.encode())
+        return file.read(len(_HEAD)) == _HEAD.encode()
 
 
 def render(report: Report) -> str:
