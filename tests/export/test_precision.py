@@ -14,7 +14,6 @@ from visionbridge.bench import random_models
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_rows
 from visionbridge.bundle.rules import FixedSize
-from visionbridge.engines import builder
 from visionbridge.export import export_model, export_modules
 from visionbridge.export.graphs.files import simulated_backend
 from visionbridge.export.precision import answering, half, sampling
@@ -124,14 +123,14 @@ def test_the_layers_before_a_token_that_magnifies_rounding_stay_in_fp32(gain, in
 
 
 @pytest.mark.parametrize("name", ["idefics3", "llava-siglip"])
-def test_8_bit_variants_are_inside_their_gates_and_build_with_fused_attention(name, calibration, tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "_allow_unfusable_attention", lambda trt, network: None)
+def test_8_bit_variants_are_inside_their_gates_and_build_with_fused_attention(name, calibration, tmp_path):
     model, processor = MODELS[name]()
     bundle = export_model(model, tmp_path / "b", processor, "int8,fp8", calibration)
     assert [(engine.precision, engine.target) for engine in bundle.manifest.engines] == [
         ("int8", "portable"),
         ("fp8", "sm89"),
     ]
+    assert all(engine.fused_attention for engine in bundle.manifest.engines)
     assert bundle.variant("int8").quantization.linear_share == 1
     for precision in "int8", "fp8":
         assert set(types_of(bundle, precision, "MatMul") + types_of(bundle, precision, "Attention")) == {"FLOAT16"}

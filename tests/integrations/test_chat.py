@@ -23,7 +23,7 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.content[0].text }}<end_of_utterance>\
 def test_the_first_token_is_there_once_whether_or_not_a_template_wrote_it(name, exported):
     encoder = Encoder.load(exported(name).bundle, "cpu")
     text = f"Look: {encoder.text.image_marker}Why?"
-    features = encoder.encode(IMAGES * 2, prompt="Why?")
+    features = encoder.encode(IMAGES * 2, prompt="Look: Why?")
     plain, templated = encoder.prompt([text, "<s>" + text], features).input_ids.tolist()
     assert plain == templated and plain.count(1) == 1
     counts = [
