@@ -89,8 +89,9 @@ class Stitcher:
         return images
 
     def _groups(self, ids: np.ndarray, features: Features) -> list[list[ImageFeatures]]:
-        check_tower(flatten(features)[0], self.tower)
-        return deal(features, (np.atleast_2d(ids) == self.placeholder_id).sum(1).tolist(), "image")
+        groups = deal(features, (np.atleast_2d(ids) == self.placeholder_id).sum(1).tolist(), "image")
+        check_tower((image for group in groups for image in group), self.tower)
+        return groups
 
     def _with_room(self, ids: np.ndarray, features: Features) -> np.ndarray:
         groups = deal(features, [0] * len(np.atleast_2d(ids)), None)
