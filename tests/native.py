@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from visionbridge.bundle.gates import compare_pixels, token_errors
 from visionbridge.runtime import load_image
-from visionbridge.runtime.tiling import make_tiles
+from visionbridge.runtime.media.tiling import make_tiles
 
 ROOT = Path(__file__).parents[1]
 OK, INVALID_ARGUMENT, BAD_BUNDLE, NEWER_FORMAT, BAD_IMAGE, TOO_SMALL, UNAVAILABLE, GATE_FAILED, NOT_FINITE = range(9)

@@ -6,7 +6,7 @@ import time
 import numpy as np
 from PIL import Image
 
-from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.media.synthetic import scene
 
 
 def encoded(image, format="PNG", **options):

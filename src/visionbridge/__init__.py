@@ -1,4 +1,4 @@
-"""Run the vision tower of a vision-language model on its own, and hand its rows to any LLM."""
+"""Run the vision tower of a vision-language model on its own, and hand its embeddings to any LLM."""
 
 import os
 from importlib import import_module

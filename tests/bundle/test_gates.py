@@ -3,7 +3,7 @@ import pytest
 
 from visionbridge import GateError
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.gates import compare_pixels, compare_rows
+from visionbridge.bundle.gates import compare_embeddings, compare_pixels
 from visionbridge.bundle.limits import enforce, has_margin
 from visionbridge.bundle.probes import Probe, check_probes
 
@@ -17,7 +17,7 @@ def turned(rows, cosine):
 
 
 def failed(ours, precision):
-    return [failure.split()[0] for failure in compare_rows([(ours, ROWS)], precision).failures]
+    return [failure.split()[0] for failure in compare_embeddings([(ours, ROWS)], precision).failures]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_each_limit_is_where_the_design_puts_it(precision, mean, worst, norm):
 
 def test_a_margin_is_a_share_of_the_allowance():
     for ours in turned(ROWS, 0.9995), ROWS * 1.015:
-        result = compare_rows([(ours, ROWS)], "int8")
+        result = compare_embeddings([(ours, ROWS)], "int8")
         assert (has_margin(result, 0.51), has_margin(result, 0.49)) == (True, False)
 
 
@@ -50,20 +50,20 @@ def test_one_wrong_token_fails_fp32():
 
 def test_one_image_that_is_slightly_wrong_throughout_fails_fp32_among_sound_ones():
     for factor, passes in (1.00009, True), (1.00011, False):
-        assert compare_rows([(ROWS, ROWS), (ROWS[:9] * factor, ROWS[:9]), (ROWS, ROWS)], "fp32").passed == passes
+        assert compare_embeddings([(ROWS, ROWS), (ROWS[:9] * factor, ROWS[:9]), (ROWS, ROWS)], "fp32").passed == passes
 
 
 @pytest.mark.parametrize(
     "ours", [ROWS[1:], ROWS[None], np.where(ROWS > 4, np.nan, ROWS), np.where(ROWS > 4, np.inf, ROWS)]
 )
 def test_another_shape_or_a_value_that_is_not_finite_always_fails(ours):
-    result = compare_rows([(ROWS, ROWS), (ours, ROWS), (ROWS, ROWS)], "int8")
+    result = compare_embeddings([(ROWS, ROWS), (ours, ROWS), (ROWS, ROWS)], "int8")
     with pytest.raises(GateError, match=r"shape|NaN"):
         enforce([result], "It")
 
 
 def test_comparing_nothing_fails():
-    assert not compare_rows([], "fp32").passed
+    assert not compare_embeddings([], "fp32").passed
 
 
 def test_pixels():

@@ -13,7 +13,7 @@ from tiny import MODELS, SQUARE
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.export import export_model
-from visionbridge.export.models import load_subject
+from visionbridge.export.sources.models import load_subject
 from visionbridge.integrations import transformers as integration
 
 (IMAGE,) = pictures((70, 50))

@@ -17,10 +17,10 @@ from tiny import MODELS
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.checkpoints import locating
-from visionbridge.checkpoints.halves import load_tower
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.partial_loading import load_tower
 from visionbridge.export import export_model
-from visionbridge.export.models import load_subject
+from visionbridge.export.sources.models import load_subject
 from visionbridge.integrations import transformers as integration
 
 (IMAGE,) = pictures((70, 50))

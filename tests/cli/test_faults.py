@@ -13,7 +13,7 @@ from support import contents, pictures
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.writing import seal
 from visionbridge.runtime import ImageFeatures, load_features
-from visionbridge.runtime.storage import file_parts
+from visionbridge.runtime.storage.files import file_parts
 
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
 KILLED = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9)"  # all is written, and nothing yet in place

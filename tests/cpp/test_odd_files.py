@@ -9,7 +9,7 @@ from odd_files import JPEGS, ORDINARY, TRUNCATED
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.runtime import load_image
-from visionbridge.runtime.jobs import Options
+from visionbridge.runtime.requests import Options
 
 
 @pytest.mark.parametrize("name", ORDINARY)

@@ -13,8 +13,8 @@ from support import encoded, pictures, with_orientation
 from visionbridge import Bridge, Encoder, ImageFeatures, VisionBridgeError
 from visionbridge.export import export_parts
 from visionbridge.export.projectors import Linear, save_projector
-from visionbridge.runtime.jobs import Options
-from visionbridge.runtime.prompts import image_text
+from visionbridge.runtime.prompting.prompts import image_text
+from visionbridge.runtime.requests import Options
 
 RANDOM = np.random.default_rng(0)
 SIZES = [[1, 1], [313, 1], [313, 3], [1, 199], [4000, 3000], [16320, 12240], [64, 64], [96, 32], [12, 20]]

@@ -106,7 +106,7 @@ def test_the_profile_with_the_largest_batch_is_chosen():
 
 
 def test_a_gpu_that_cuda_cannot_start_on_is_reported_as_unavailable(bundle, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.building.find_gpu", lambda: Gpu(0, "A100", "sm80"))
+    monkeypatch.setattr("visionbridge.runtime.backends.gpu.building.find_gpu", lambda: Gpu(0, "A100", "sm80"))
     with pytest.raises(UnavailableError, match=r"CUDA cannot start on this A100.*-cu12"):
         build_engine(bundle)
 

@@ -8,7 +8,7 @@ from support import pictures
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.probes import Probes
 from visionbridge.export import load_tower_module
 from visionbridge.integrations import pytorch
@@ -59,7 +59,7 @@ def test_positions_far_beyond_the_probes_are_turned_as_in_fp32(exported, name, p
         far = Batch(batch.items, {"cells": batch.tables["cells"] * 3001})
         with pytorch.compiled_encoder(opened.folder, tower, precision, max_batch=2, gpu_jpeg=False) as ours:
             pairs = zip(ours.tower.run(far), Encoder.load(opened.folder, "cpu").tower.run(far), strict=True)
-        assert compare_rows(pairs, precision).failures == ()
+        assert compare_embeddings(pairs, precision).failures == ()
 
 
 def test_a_precision_needs_no_variant_in_the_bundle(tiled, on_cpu):

@@ -10,14 +10,13 @@ from support import encoded
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bundle.gates import compare_pixels
-from visionbridge.bundle.rules import Area, BestFit, ClosestRatio, FixedSize, Quarters, Tiles
 from visionbridge.errors import BackendError
+from visionbridge.geometry import Area, BestFit, ClosestRatio, FixedSize, Quarters, Tiles, plan_image
 from visionbridge.integrations import pytorch
 from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import arrays
-from visionbridge.runtime.device import kernels, tools
-from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.tiling import make_tiles
+from visionbridge.runtime.backends.gpu import kernels, tools
+from visionbridge.runtime.media.tiling import make_tiles
 
 pytestmark = pytest.mark.gpu
 

@@ -12,15 +12,15 @@ from support import pictures
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bundle.folder import Bundle
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal
 from visionbridge.engines import library
 from visionbridge.engines.profiles import find_profile
 from visionbridge.export import export_projector
 from visionbridge.runtime import build_engine
-from visionbridge.runtime.backends.tensorrt import EngineRunner
-from visionbridge.runtime.reducing import unsound
+from visionbridge.runtime.backends.gpu.tensorrt import EngineRunner
+from visionbridge.runtime.postprocess.reduction import unsound
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]
 
@@ -77,7 +77,7 @@ def test_a_fault_in_any_one_profile_stops_the_load(with_profiles, monkeypatch):
 
     def faulty(runner, shapes, profile):
         sound = prepare(runner, shapes, profile)
-        return dataclasses.replace(sound, launch=lambda: sound.rows.fill(1)) if profile == 2 else sound
+        return dataclasses.replace(sound, launch=lambda: sound.embeddings.fill(1)) if profile == 2 else sound
 
     monkeypatch.setattr(EngineRunner, "prepare", faulty)
     with pytest.raises(GateError, match="will not serve"):
@@ -86,7 +86,9 @@ def test_a_fault_in_any_one_profile_stops_the_load(with_profiles, monkeypatch):
 
 def test_a_graph_that_computes_nothing_stops_the_load(with_engine, monkeypatch):
     folder = with_engine()
-    plant(monkeypatch, EngineRunner, "capture", "partial(graph.launch, self._stream)", "lambda: direct.rows.fill(1)")
+    plant(
+        monkeypatch, EngineRunner, "capture", "partial(graph.launch, self._stream)", "lambda: direct.embeddings.fill(1)"
+    )
     with pytest.raises(GateError, match="will not serve"):
         Encoder.load(folder, "tensorrt")
 
@@ -140,7 +142,7 @@ def test_an_engine_for_another_gpu_says_how_to_rebuild(with_engine, tmp_path):
 def test_an_fp32_engine_is_inside_the_fp32_gate(bundle, on_cpu):
     build_engine(bundle, "fp32", max_batch=4)
     pairs = zip(Encoder.load(bundle, "tensorrt", "fp32").encode(IMAGES[:2]), on_cpu.encode(IMAGES[:2]), strict=True)
-    assert compare_rows([(a.embeddings, b.embeddings) for a, b in pairs], "fp32").failures == ()
+    assert compare_embeddings([(a.embeddings, b.embeddings) for a, b in pairs], "fp32").failures == ()
 
 
 @torch.no_grad()
@@ -152,7 +154,10 @@ def test_a_projector_engine_takes_any_batch_and_refuses_overflow(tmp_path):
     encoder = Encoder.load(tmp_path / "bundle", "tensorrt")
     for shape in (1, 1), (5, 300), (9, 33):
         features = torch.randn(*shape, 32)
-        assert compare_rows([(encoder.project(features.numpy()), projector(features).numpy())], "fp16").failures == ()
+        assert (
+            compare_embeddings([(encoder.project(features.numpy()), projector(features).numpy())], "fp16").failures
+            == ()
+        )
     with pytest.raises(VisionBridgeError, match="NaN or infinity"):
         encoder.project(np.full((1, 4, 32), 1e6, np.float32))
     with pytest.raises(VisionBridgeError, match="--max-tokens 301"):

@@ -48,10 +48,10 @@ def test_a_decoder_that_passes_its_check_is_used_for_plain_jpegs_alone(decoding,
     assert decoding.tower.jpeg_check.passed and "nvImageCodec" in decoding.tower.description
     plain = [encoded(image, "JPEG") for image in pictures(*[(40 + index, 90 - index) for index in range(40)])]
     files = [*plain, encoded(IMAGES[1]), encoded(IMAGES[1], "JPEG", progressive=True), plain[-1]]
-    with decoding.tower.lane() as lane:
-        before = lane.decoder.decoded_on_gpu
+    with decoding.tower.session() as session:
+        before = session.decoder.decoded_on_gpu
     assert_close(decoding.encode(files), on_cpu.encode(files))
-    assert lane.decoder.decoded_on_gpu - before == 41
+    assert session.decoder.decoded_on_gpu - before == 41
 
 
 @pytest.mark.simulated

@@ -12,13 +12,13 @@ from on_gpu import IMAGES, assert_close, plant
 from support import encoded, pictures
 
 from visionbridge import Encoder, ImageFeatures
-from visionbridge.bundle.gates import compare_rows
-from visionbridge.runtime.backends.tensorrt import EngineRunner
+from visionbridge.bundle.gates import compare_embeddings
+from visionbridge.runtime.backends.gpu import kernels
+from visionbridge.runtime.backends.gpu.decoding import Decoder
+from visionbridge.runtime.backends.gpu.memory import EmbeddingsPool
+from visionbridge.runtime.backends.gpu.session import GpuSession
+from visionbridge.runtime.backends.gpu.tensorrt import EngineRunner
 from visionbridge.runtime.cache import FeatureCache
-from visionbridge.runtime.device import kernels
-from visionbridge.runtime.device.decoding import Decoder
-from visionbridge.runtime.device.lane import DeviceLane
-from visionbridge.runtime.device.memory import RowsPool
 
 pytestmark = pytest.mark.gpu
 
@@ -28,18 +28,18 @@ def test_eight_threads_equal_serial_and_keep_their_results(encoder, on_cpu):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda image: encoder.encode([image], on_device=True)[0], images * 4))
     pairs = [(a.embeddings.get(), b.embeddings) for a, b in zip(results, on_cpu.encode(images * 4), strict=True)]
-    assert compare_rows(pairs, "fp16").failures == ()
+    assert compare_embeddings(pairs, "fp16").failures == ()
 
 
 def test_many_batches_in_one_call_and_shapes_that_take_turns(encoder, on_cpu, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.device.lane._BYTES_IN_FLIGHT", 10**5)
+    monkeypatch.setattr("visionbridge.runtime.backends.gpu.session._BYTES_IN_FLIGHT", 10**5)
     calls = pictures(*[(96, 96 - index) for index in range(5)]), pictures((96, 30)), pictures((96, 60))
     for images in calls * 4:
         assert_close(encoder.encode(images), on_cpu.encode(images))
 
 
 def test_dropped_embeddings_are_not_reused_while_another_stream_still_reads_them(encoder, on_cpu, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.device.memory._QUARANTINE_BYTES", 1)
+    monkeypatch.setattr("visionbridge.runtime.backends.gpu.memory._QUARANTINE_BYTES", 1)
     first, second = pictures((200, 200), (200, 200))
     for _ in range(4):
         encoder.encode([first])
@@ -72,7 +72,7 @@ def test_cached_embeddings_are_complete_before_another_lane_reads_them(encoder, 
 
 def test_groups_of_jpegs_take_turns_in_the_decoders_buffers(encoder, on_cpu, monkeypatch):
     pytest.importorskip("nvidia.nvimgcodec")
-    monkeypatch.setattr("visionbridge.runtime.device.decoding._GROUP_IMAGES", 2)
+    monkeypatch.setattr("visionbridge.runtime.backends.gpu.decoding._GROUP_IMAGES", 2)
     monkeypatch.setattr(encoder.tower, "gpu_jpeg", True)
     files = [encoded(image, "JPEG", quality=95, subsampling=0) for image in pictures(*[(96, 96)] * 6)]
     assert_close(encoder.encode(files), on_cpu.encode(files))
@@ -87,27 +87,27 @@ UNORDERED = "is not ordered after"
 FAULTS = {
     "the tower does not wait for its tiles": (
         (BATCHES, UNORDERED),
-        (DeviceLane, "_passes", "self._compute.wait_event(self._ready)", "pass"),
+        (GpuSession, "_run_batches", "self._compute.wait_event(self._ready)", "pass"),
     ),
     "the next tiles do not wait for the tower": (
         (BATCHES, UNORDERED),
-        (DeviceLane, "_passes", "self.stream.wait_event(self._consumed)", "pass"),
+        (GpuSession, "_run_batches", "self.stream.wait_event(self._consumed)", "pass"),
     ),
     "the host does not wait for the tower": (
         (BATCHES, UNORDERED),
-        (DeviceLane, "drain", "self._compute.synchronize()", "pass"),
+        (GpuSession, "drain", "self._compute.synchronize()", "pass"),
     ),
     "the cache does not wait for its copies": (
         (CACHING, UNORDERED),
-        (DeviceLane, "working", "self.drain()", "pass"),
+        (GpuSession, "working", "self.drain()", "pass"),
     ),
     "pinned memory is reused early": (
         (BATCHES, "pinned memory was dropped"),
-        (DeviceLane, "_upload", "self._uploads[0][0].synchronize()", "pass"),
+        (GpuSession, "_upload", "self._uploads[0][0].synchronize()", "pass"),
     ),
     "a caller's embeddings are reused early": (
         (DROPPING, UNORDERED),
-        (RowsPool, "empty", "cupy.cuda.runtime.deviceSynchronize()", "pass"),
+        (EmbeddingsPool, "empty", "cupy.cuda.runtime.deviceSynchronize()", "pass"),
     ),
     "the decoder's buffers are reused early": (
         (JPEGS, UNORDERED),

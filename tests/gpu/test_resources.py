@@ -13,8 +13,8 @@ from support import encoded, pictures, with_orientation
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.errors import BackendError
-from visionbridge.runtime.backends.tensorrt import EngineRunner
-from visionbridge.runtime.device.lane import DeviceLane
+from visionbridge.runtime.backends.gpu.session import GpuSession
+from visionbridge.runtime.backends.gpu.tensorrt import EngineRunner
 
 pytestmark = pytest.mark.gpu
 
@@ -105,7 +105,7 @@ def test_a_gpu_with_room_for_one_lane_refuses_at_load(with_profiles, used, devic
 
 @pytest.mark.simulated
 def test_the_steady_state_allocates_nothing(encoder, device, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.device.memory._QUARANTINE_BYTES", 2**16)
+    monkeypatch.setattr("visionbridge.runtime.backends.gpu.memory._QUARANTINE_BYTES", 2**16)
 
     def allocations():
         for _ in range(30):
@@ -117,7 +117,7 @@ def test_the_steady_state_allocates_nothing(encoder, device, monkeypatch):
 
 @pytest.mark.simulated
 def test_an_unusually_large_images_buffers_are_not_kept(encoder, used, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.device.memory._LARGEST_KEPT", 2**22)
+    monkeypatch.setattr("visionbridge.runtime.backends.gpu.memory._LARGEST_KEPT", 2**22)
     encoder.encode(np.zeros((2000, 2000, 3), np.uint8))
     assert used() < 2**22
 
@@ -150,11 +150,11 @@ def test_equal_tiles_are_still_encoded_once(encoder, on_cpu, device, monkeypatch
     page = Image.new("RGB", (96, 96), "white")
     page.paste("black", (40, 72, 50, 80))
     given = {"a page": [page], "a turned page": [with_orientation(page, 6, "PNG")], "a photo, twice": IMAGES[4:5] * 2}
-    counts, passes = [], DeviceLane._passes
-    monkeypatch.setattr(DeviceLane, "_passes", lambda lane, *a: counts.append(len(a[0])) or passes(lane, *a))
-    with encoder.tower.lane() as lane:
+    counts, passes = [], GpuSession._run_batches
+    monkeypatch.setattr(GpuSession, "_run_batches", lambda session, *a: counts.append(len(a[0])) or passes(session, *a))
+    with encoder.tower.session() as session:
         before = device.counts["downloads"]
-        monkeypatch.setattr(lane, "_capacity", 10**6)
+        monkeypatch.setattr(session, "_capacity", 10**6)
     found = encoder.encode(given[kind], on_device=True)
     assert (counts, device.counts["downloads"] - before) == ([tiles], 2)
     assert_close(found, on_cpu.encode(given[kind]))

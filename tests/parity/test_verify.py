@@ -21,7 +21,7 @@ from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.limits import judge
 from visionbridge.bundle.writing import seal
 from visionbridge.export import export_model
-from visionbridge.export.answers import Tally
+from visionbridge.export.checks.answers import Tally
 from visionbridge.export.graphs.files import save_variant
 from visionbridge.parity import verification
 from visionbridge.parity import verify as verify_anywhere
@@ -102,7 +102,9 @@ def test_swapped_channels_in_the_graph(llava, tmp_path):
 
 
 def test_swapped_channels_in_the_preprocessing(llava, monkeypatch):
-    monkeypatch.setattr("visionbridge.runtime.tiling._HostTools.pixels", lambda _, image: np.asarray(image)[..., ::-1])
+    monkeypatch.setattr(
+        "visionbridge.runtime.media.tiling._HostTools.pixels", lambda _, image: np.asarray(image)[..., ::-1]
+    )
     report = verify(llava.bundle)
     assert "first stage that fails is pixels" in fault_of(report)
     assert [gate.gate for gate in report.variants[0].gates if not gate.passed] == ["pixels"]

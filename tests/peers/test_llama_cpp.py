@@ -16,7 +16,7 @@ from visionbridge import Encoder, VisionBridgeError
 from visionbridge.export import export_model
 from visionbridge.integrations.llama_cpp import complete
 from visionbridge.runtime import load_image
-from visionbridge.runtime.jobs import Options
+from visionbridge.runtime.requests import Options
 
 pytestmark = pytest.mark.peers
 SOURCE, LLAMA_CPP = "HuggingFaceTB/SmolVLM-256M-Instruct", ROOT / "build/peers/vendor/llama.cpp"

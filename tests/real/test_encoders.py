@@ -9,7 +9,7 @@ from PIL import Image
 from skimage import data
 from transformers import AutoImageProcessor, SiglipVisionModel
 
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.export import export_parts
 from visionbridge.export.projectors import KINDS, save_projector
 from visionbridge.parity import verify
@@ -36,5 +36,5 @@ def test_a_subtle_fault_fails(fault):
     pixels = AutoImageProcessor.from_pretrained(SIGLIP)(images=PHOTOS, return_tensors="pt")
     ours, expected = (model(**pixels, output_hidden_states=True).hidden_states[-2].numpy() for model in (faulty, sound))
     for pair in zip(ours, expected, strict=True):
-        assert compare_rows([pair], "fp32").metrics["mean_relative_error"] > 2e-4
-        assert not compare_rows([pair], "fp32").passed
+        assert compare_embeddings([pair], "fp32").metrics["mean_relative_error"] > 2e-4
+        assert not compare_embeddings([pair], "fp32").passed

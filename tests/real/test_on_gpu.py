@@ -1,4 +1,4 @@
-"""The main job through the `tensorrt` backend, with real weights: on the card, or on the simulated device."""
+"""The main request through the `tensorrt` backend, with real weights: on the card, or on the simulated device."""
 
 import pytest
 from on_gpu import assert_close

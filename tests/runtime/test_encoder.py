@@ -22,8 +22,8 @@ def counted(tiled):
 
     def load(**options):
         encoder, batches = Encoder.load(tiled.bundle, "cpu", **options), []
-        run = encoder.tower.run_whole
-        encoder.tower.run_whole = lambda tiles: batches.append(len(tiles)) or run(tiles)
+        run = encoder.tower.run_batch
+        encoder.tower.run_batch = lambda tiles: batches.append(len(tiles)) or run(tiles)
         return encoder, batches
 
     return load

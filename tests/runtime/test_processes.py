@@ -17,7 +17,7 @@ from support import encoded, pictures
 from visionbridge import Encoder, VisionBridgeError, environment
 from visionbridge.integrations import transformers
 from visionbridge.runtime import batching
-from visionbridge.runtime.images import ImageSource
+from visionbridge.runtime.media.images import ImageSource
 
 (PHOTO,) = pictures((70, 50))
 FORKING = """

@@ -12,14 +12,14 @@ from numpy.lib.format import open_memmap
 from visionbridge.bundle.writing import replacing
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.assembly.encoder import VisionEncoder
-from visionbridge.export.processors import Normalization
-from visionbridge.export.subject import PixelTower
+from visionbridge.export.processors.settings import Normalization
+from visionbridge.export.sources.base import PixelTower
+from visionbridge.export.sources.encoder import VisionEncoder
+from visionbridge.geometry import plan_image
 from visionbridge.progress import task
 from visionbridge.runtime.batching import in_parallel
-from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.images import ImageSource
-from visionbridge.runtime.tiling import make_tiles
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.tiling import make_tiles
 
 _SHARD, _BATCH = 64, 16
 

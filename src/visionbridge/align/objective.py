@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from visionbridge.align.captions import Caption
-from visionbridge.checkpoints.halves import context_of
+from visionbridge.checkpoints.partial_loading import context_of
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.language import write_language
+from visionbridge.export.processors.tokenizers import write_language
 from visionbridge.export.projectors import Projector
-from visionbridge.export.subject import Language
+from visionbridge.export.sources.base import Language
 from visionbridge.integrations.transformers import chat_text
 from visionbridge.runtime.features import ImageFeatures
-from visionbridge.runtime.prompts import Prompter
+from visionbridge.runtime.prompting.prompts import Prompter
 
 _IGNORED = -100
 

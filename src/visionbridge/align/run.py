@@ -22,13 +22,13 @@ from visionbridge.align.settings import Result, Settings
 from visionbridge.align.training import Example, Trainer
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.writing import refuse_other_kind, write_file
-from visionbridge.checkpoints.halves import load_llm
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.partial_loading import load_llm
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.assembly.encoder import DEFAULT_LAYER, load_encoder
-from visionbridge.export.assembly.llm import load_language
 from visionbridge.export.projectors import save_projector
 from visionbridge.export.projectors.files import is_our_projector
+from visionbridge.export.sources.encoder import DEFAULT_LAYER, load_encoder
+from visionbridge.export.sources.llm import load_language
 from visionbridge.progress import log, task
 
 _FEWEST_IMAGES, _HELD_OUT_SHARE, _MOST_HELD_OUT, _TYPICAL_IMAGES = 8, 10, 256, 64

@@ -13,23 +13,23 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from visionbridge.bench import peers
-from visionbridge.bench.timing import Timing, drawn_jpegs, race
+from visionbridge.bench.timing import Timing, race, synthetic_jpegs
 from visionbridge.bench.workloads import Workload
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.gates import compare_pixels, compare_rows, token_errors
+from visionbridge.bundle.gates import compare_embeddings, compare_pixels, token_errors
 from visionbridge.bundle.manifest import GateResult
-from visionbridge.bundle.rules import Native
-from visionbridge.export.items import grid_of, our_items, tiles_of, together
-from visionbridge.export.subject import ImageSubject
+from visionbridge.export.checks.items import grid_of, our_items, tiles_of, together
+from visionbridge.export.sources.base import TowerSource
 from visionbridge.integrations.pytorch import in_half_precision, torch_device
 from visionbridge.runtime import Encoder, load_image
 from visionbridge.runtime.arrays import to_numpy
+from visionbridge.runtime.backends.gpu.backend import GpuBackend
+from visionbridge.runtime.backends.gpu.graphs import RecurringShapes
 from visionbridge.runtime.batching import even_slices
-from visionbridge.runtime.device.backend import DeviceBackend
-from visionbridge.runtime.device.graphs import RecurringShapes
-from visionbridge.runtime.drawings import USUAL_QUESTION, scene
-from visionbridge.runtime.images import ImageSource
-from visionbridge.runtime.jobs import Job
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.synthetic import USUAL_QUESTION, scene
+from visionbridge.runtime.pipeline import tiles_made_by
+from visionbridge.runtime.requests import ImageRequest
 
 TUNED, DOCUMENTED = "tuned PyTorch", "transformers"
 _WARM_UP = 4  # enough for a shape to be captured in a graph, by us and by PyTorch
@@ -38,13 +38,13 @@ _WARM_UP = 4  # enough for a shape to be captured in a graph, by us and by PyTor
 class TowerCheck:
     """Gates encoders against PyTorch's FP32, and times those in `encoders` against the peers."""
 
-    def __init__(self, subject: ImageSubject, workload: Workload) -> None:
+    def __init__(self, subject: TowerSource, workload: Workload) -> None:
         torch.backends.cudnn.allow_tf32 = False  # the reference is FP32
         self.subject, self._load, self._device = subject, workload, str(torch_device())
         self._reference = replace(subject.reference, model=copy.deepcopy(subject.reference.model).to(self._device))
-        self._files = {size: drawn_jpegs(*size, max(workload.counts)) for size in workload.sizes}
+        self._files = {size: synthetic_jpegs(*size, max(workload.counts)) for size in workload.sizes}
         self._usual_files = self._files[workload.sizes[0]]
-        self._is_native = isinstance(subject.geometry, Native)
+        self._is_native = subject.geometry.is_native
         self.encoders: dict[str, Encoder] = {}
         self._peers: dict[str, peers.Peer] = {DOCUMENTED: peers.documented(subject, self._device, torch.float16)}
         self._tuned: peers.Tuned | None = None
@@ -68,16 +68,16 @@ class TowerCheck:
         gates = {}
         for batch in sorted({1, max(self._usual, 8), largest}):
             rows = encoder.tower.run(items[:batch])
-            gates[f"{batch} items"] = compare_rows(zip(rows, self._expected, strict=False), encoder.precision)
+            gates[f"{batch} items"] = compare_embeddings(zip(rows, self._expected, strict=False), encoder.precision)
         pixels = []
         for case, files in list(self._cases().items())[1::2]:
             image = load_image(files[-1])
             rows = to_numpy(_encode(encoder, files)[-1].embeddings)
             if self.subject.reader is None:  # the model's own call would need the question too
                 expected = self._reference.image_rows(image)[: len(rows)]
-                gates[f"the last JPEG of {case}"] = compare_rows([(rows, expected)], encoder.precision)
-            with encoder.tower.lane() as lane:
-                (tiles,) = [lane.copy(t) for _, t in lane.tiles([Job(ImageSource.read(image), encoder.manifest)])]
+                gates[f"the last JPEG of {case}"] = compare_embeddings([(rows, expected)], encoder.precision)
+            with encoder.tower.session() as session:
+                tiles = tiles_made_by(session, ImageRequest(ImageSource.read(image), encoder.manifest))
             pixels.append((tiles, tiles_of(self._reference.items(image))))
         gates["resizing"] = compare_pixels(pixels)
         return gates
@@ -168,15 +168,15 @@ class TowerCheck:
         """Milliseconds that a call takes beyond the time that the GPU spends in the tower's graph."""
         results, items = {}, self._items[: self._usual]
         for name, encoder in self.encoders.items():
-            if not isinstance(encoder.tower, DeviceBackend):
+            if not isinstance(encoder.tower, GpuBackend):
                 continue
-            with encoder.tower.lane() as lane:
+            with encoder.tower.session() as session:
                 batch = items[even_slices(len(items), encoder.tower.max_batch(items.items.shape[1:]))[0]]
-                graphs, lane.graphs = lane.graphs, RecurringShapes(lane.runner, sightings=1)
-                lane.run(batch)
-                (tower,), lane.graphs = lane.graphs.captured.values(), graphs
-            contenders = {
-                "graph": partial(_then, tower.launch, lane.drain),
+                graphs, session.graphs = session.graphs, RecurringShapes(session.runner, sightings=1)
+                session.run(batch)
+                (tower,), session.graphs = session.graphs.captured.values(), graphs
+            contenders: dict[str, Callable[[], object]] = {
+                "graph": partial(_then, tower.launch, session.drain),
                 "tiles_to_embeddings": partial(encoder.tower.run, batch, on_device=True),
             }
             if len(batch) == len(items):
@@ -231,20 +231,20 @@ def _encode(encoder: Encoder, images: Sequence[Any]) -> list[Any]:
 
 
 def _is_on_host(encoder: Encoder) -> bool:
-    return not isinstance(encoder.tower, DeviceBackend)
+    return not isinstance(encoder.tower, GpuBackend)
 
 
 def _uploaded(batches: Iterable[Batch]) -> list[Batch]:
     uploaded = [Batch(cupy.asarray(batch.items), batch.tables) for batch in batches]
-    cupy.cuda.runtime.deviceSynchronize()  # the lanes' streams do not wait for this one
+    cupy.cuda.runtime.deviceSynchronize()  # the sessions' streams do not wait for this one
     return uploaded
 
 
 def _run_all(encoder: Encoder, batches: Iterable[Batch]) -> None:
-    with encoder.tower.lane() as lane:
+    with encoder.tower.session() as session:
         for batch in batches:
-            lane.run(batch)
-        lane.finish()
+            session.run(batch)
+        session.finish()
 
 
 def _then(*steps: Callable[[], Any]) -> None:

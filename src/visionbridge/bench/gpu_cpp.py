@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from visionbridge.bench.timing import drawn_jpegs
+from visionbridge.bench.timing import synthetic_jpegs
 from visionbridge.bench.workloads import Workload
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import enforce
 from visionbridge.errors import BackendError
 from visionbridge.runtime import Encoder
-from visionbridge.runtime.drawings import USUAL_QUESTION
+from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 
 _LACKING = re.compile("built without|has no fp16 engine|No GPU was found")
 
 
 def check_cpp(program: Path, bundle: Path, backend: str, workload: Workload) -> dict[str, Any]:
     """Its gate and its times in seconds, or why this build cannot run it. Raises if it fails."""
-    (file,), on_cpu = drawn_jpegs(*workload.sizes[0], 1), Encoder.load(bundle, "cpu")
+    (file,), on_cpu = synthetic_jpegs(*workload.sizes[0], 1), Encoder.load(bundle, "cpu")
     ids = ",".join(map(str, on_cpu.options(prompt=USUAL_QUESTION).instruction or ()))
     with tempfile.TemporaryDirectory() as folder:
         image, out = Path(folder, "image.jpg"), Path(folder, "embeddings.npy")
@@ -42,6 +42,6 @@ def check_cpp(program: Path, bundle: Path, backend: str, workload: Workload) -> 
             raise BackendError(f"It ended with code {done.returncode}. {done.stderr.strip()}")
         found = np.load(out)
     (expected,) = on_cpu.encode(file, prompt=USUAL_QUESTION)
-    gate = compare_rows([(found if found.ndim == 2 else found[0], expected.embeddings)], "fp16")
+    gate = compare_embeddings([(found if found.ndim == 2 else found[0], expected.embeddings)], "fp16")
     enforce([gate], f"The C++ {backend} backend")
     return {"gate": gate, "seconds": json.loads(done.stdout)}

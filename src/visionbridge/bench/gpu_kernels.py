@@ -7,16 +7,16 @@ import numpy as np
 
 from visionbridge.bench.timing import race
 from visionbridge.bench.workloads import Workload
-from visionbridge.bundle.gates import compare_pixels, compare_rows
+from visionbridge.bundle.gates import compare_embeddings, compare_pixels
 from visionbridge.bundle.manifest import GateResult
-from visionbridge.bundle.rules import Area, FixedSize, Geometry, Tiles
-from visionbridge.runtime.device.kernels import launch_copy_finite
-from visionbridge.runtime.device.memory import Scratch
-from visionbridge.runtime.device.tools import DeviceTools
-from visionbridge.runtime.drawings import scene
+from visionbridge.geometry import Area, FixedSize, Geometry, Tiles, plan_image
+from visionbridge.runtime.arrays import to_numpy
+from visionbridge.runtime.backends.gpu.kernels import launch_copy_finite
+from visionbridge.runtime.backends.gpu.memory import Scratch
+from visionbridge.runtime.backends.gpu.tools import GpuTools
 from visionbridge.runtime.features import Array
-from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.tiling import follow, make_tiles
+from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.media.tiling import follow, make_tiles
 
 _RULES: dict[str, Geometry] = {
     "SmolVLM": Tiles((512, 512), "lanczos", 2048, 4096, True),
@@ -27,16 +27,16 @@ _RULES: dict[str, Geometry] = {
 
 
 def gates(workload: Workload) -> dict[str, GateResult]:
-    results, tools = {}, DeviceTools(Scratch())
+    results, tools = {}, GpuTools(Scratch())
     for size in workload.sizes:
         image = scene(*size, 0)
         pixels = cupy.asarray(np.asarray(image))
         for name, rule in _RULES.items():
-            pair = _tiles(rule, pixels, tools).get(), make_tiles(image, plan_image(rule, *size))
+            pair = to_numpy(_tiles(rule, pixels, tools)), make_tiles(image, plan_image(rule, *size))
             results[f"resizing {size[0]}x{size[1]} for {name}"] = compare_pixels([pair])
     values = np.random.default_rng(0).normal(size=(1000, 7)).astype(np.float32)
     copied, alarm = _copy_finite(values)
-    results["copying"] = compare_rows([(copied, values)], "fp32")
+    results["copying"] = compare_embeddings([(copied, values)], "fp32")
     values[-1, -1] = np.inf
     is_right = not alarm and _copy_finite(values)[1]
     results["the alarm"] = GateResult("finite", {}, () if is_right else ("it must be set by infinity, and only then",))
@@ -46,7 +46,7 @@ def gates(workload: Workload) -> dict[str, GateResult]:
 def times(workload: Workload) -> dict[str, float]:
     """Milliseconds from decoded pixels on the GPU to tiles."""
     results: dict[str, float] = {}
-    tools = DeviceTools(Scratch())
+    tools = GpuTools(Scratch())
     for width, height in workload.sizes:
         pixels = cupy.asarray(np.zeros((height, width, 3), np.uint8))
         runs = {f"{width}x{height} for {name}": partial(_tiles, rule, pixels, tools) for name, rule in _RULES.items()}
@@ -55,7 +55,7 @@ def times(workload: Workload) -> dict[str, float]:
     return results
 
 
-def _tiles(rule: Geometry, pixels: Array, tools: DeviceTools) -> Array:
+def _tiles(rule: Geometry, pixels: Array, tools: GpuTools) -> Array:
     plan = plan_image(rule, pixels.shape[1], pixels.shape[0])
     follow(plan, pixels, tools, tiles := cupy.empty(plan.shape, np.uint8))
     cupy.cuda.runtime.deviceSynchronize()

@@ -20,8 +20,9 @@ from visionbridge.bundle.folder import Bundle
 from visionbridge.engines.library import require_installed
 from visionbridge.errors import UnavailableError
 from visionbridge.runtime import Encoder, build_engine
+from visionbridge.runtime.backends.choice import parse_choice
 from visionbridge.runtime.backends.onnx_runtime import require_cuda_provider
-from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.media.synthetic import scene
 
 _PACKAGES = re.compile(
     r"torch(vision)?|transformers|onnxruntime(-gpu)?|cupy.*|tensorrt([-_]rtx)?[-_]cu\d+|nvidia.nvimg.*"
@@ -124,7 +125,9 @@ class Check:
         for name in dict.fromkeys([model.precisions[0], precision]):
             if bundle := steps.prepare(f"export and build {name}", partial(self._built, model, name)):
                 steps.keep(f"{name} engines", Bundle.open(bundle).manifest.engines)
-                loaders[f"tensorrt {name}"] = partial(Encoder.load, bundle, "tensorrt", name, cache_bytes=0)
+                loaders[f"tensorrt {name}"] = partial(
+                    Encoder.load, bundle, *parse_choice("tensorrt", name), cache_bytes=0
+                )
         if f"tensorrt {precision}" in loaders:
             _measure(steps, self._tower_check(model, steps), loaders)
 
@@ -177,7 +180,7 @@ class Check:
 
     def _tower_check(self, model: Model, steps: Steps) -> Any:
         from visionbridge.bench.gpu import TowerCheck
-        from visionbridge.export.models import load_subject
+        from visionbridge.export.sources.models import load_subject
 
         steps.keep("versions", _versions())
         steps.keep("weights", "seeded random" if model.make else "the checkpoint's")

@@ -13,19 +13,18 @@ from PIL import Image
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from visionbridge.bundle.rules import Tiles
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.processors import settings_of
-from visionbridge.export.reference import joined
-from visionbridge.export.subject import ImageSubject
+from visionbridge.export.checks.reference import joined
+from visionbridge.export.processors.settings import settings_of
+from visionbridge.export.sources.base import TowerSource
 from visionbridge.export.tracing import quietly
 
 Peer = Callable[[Sequence[bytes]], Tensor]
 """Files in; all their rows out, `[rows, hidden]`, finished, on the device."""
 
 
-def default_processor(subject: ImageSubject) -> Callable[..., dict[str, Any]]:
+def default_processor(subject: TowerSource) -> Callable[..., dict[str, Any]]:
     """From images to the model's inputs, with transformers' default and faster image processor."""
     reference = subject.reference
     images, name = reference.image_processor, type(reference.image_processor).__name__
@@ -40,7 +39,7 @@ def _tiles(inputs: dict[str, Any]) -> Tensor:
     return inputs["pixel_values"].reshape(-1, *inputs["pixel_values"].shape[-3:])
 
 
-def _require_tiles(subject: ImageSubject) -> None:
+def _require_tiles(subject: TowerSource) -> None:
     if len(subject.inputs) > 1 or subject.reference.calls.tile_features is not None:
         raise VisionBridgeError("it is timed only for towers that take plain tiles")
 
@@ -57,11 +56,11 @@ def _finished(rows: Any) -> Tensor:
 
 
 @torch.inference_mode()
-def finished_features(subject: ImageSubject, model: Any, inputs: Any) -> Tensor:
+def finished_features(subject: TowerSource, model: Any, inputs: Any) -> Tensor:
     return _finished(subject.reference.calls.features(model, inputs))
 
 
-def documented(subject: ImageSubject, device: str, dtype: torch.dtype) -> Peer:
+def documented(subject: TowerSource, device: str, dtype: torch.dtype) -> Peer:
     """transformers as its documentation has it: Pillow, the processor, and `get_image_features` with SDPA."""
     processor = default_processor(subject)
     model = copy.deepcopy(subject.reference.model).to(device, dtype)
@@ -79,11 +78,12 @@ class Tuned:
     It compiles our thin wrapper, anew for each batch size, since `get_image_features` would break the graph.
     """
 
-    def __init__(self, subject: ImageSubject, device: str) -> None:
+    def __init__(self, subject: TowerSource, device: str) -> None:
         _require_tiles(subject)
         self._processor, self._device = default_processor(subject), device
-        # For a tiled model, padding only builds a large mask that nothing reads.
-        self._options = {"device": device} | ({"do_pad": False} if isinstance(subject.geometry, Tiles) else {})
+        # Where padding only builds a large mask that nothing reads, it is turned off.
+        makes_mask = "pixel_attention_mask" in subject.reference.image_processor.model_input_names
+        self._options = {"device": device} | ({"do_pad": False} if makes_mask else {})
         body = copy.deepcopy(subject.body).to(device, torch.float16)
         self._body = torch.compile(body, mode="reduce-overhead", dynamic=False, fullgraph=True)
 
@@ -102,7 +102,7 @@ class Tuned:
         return self.tower(self.pixel_values(files))
 
 
-def exported(subject: ImageSubject, folder: Path) -> Peer:
+def exported(subject: TowerSource, folder: Path) -> Peer:
     """transformers' own ONNX export of `get_image_features`, with its fusions, on ONNX Runtime's CPU provider."""
     import onnxruntime
     from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from visionbridge.export.processors import has_lanczos
+from visionbridge.export.processors.settings import has_lanczos
 
 _GRID_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 _SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID_TOKENS]

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from visionbridge.bench import startup
-from visionbridge.bench.timing import Timing, drawn_jpegs, race
+from visionbridge.bench.timing import Timing, race, synthetic_jpegs
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.gates import compare_pixels, token_errors
 from visionbridge.bundle.manifest import split_names
 from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.geometry import plan_image
 from visionbridge.progress import task
 from visionbridge.runtime import Encoder, load_image
 from visionbridge.runtime.arrays import to_numpy
-from visionbridge.runtime.drawings import USUAL_QUESTION
-from visionbridge.runtime.folders import find_images
-from visionbridge.runtime.geometry import plan_image
-from visionbridge.runtime.tiling import make_tiles
+from visionbridge.runtime.backends.choice import parse_choice
+from visionbridge.runtime.media.folders import find_images
+from visionbridge.runtime.media.synthetic import USUAL_QUESTION
+from visionbridge.runtime.media.tiling import make_tiles
 
 PEERS = {
     "transformers": "transformers",
@@ -70,10 +71,12 @@ def run_suite(
     names = [] if peer_names in ("auto", "none") else split_names(peer_names)
     if unknown := [name for name in names if name not in PEERS]:
         raise VisionBridgeError(f"Unknown peer {unknown[0]!r}. Choose from: auto, none, {', '.join(PEERS)}.")
-    encoders = [Encoder.load(bundle, backend, name, device, cache_bytes=0) for name in split_names(precisions)]
+    encoders = [
+        Encoder.load(bundle, *parse_choice(backend, name), device, cache_bytes=0) for name in split_names(precisions)
+    ]
     first, results = encoders[0], Results()
     results.notes.append(first.tower.description + ". The cache is off. Each figure is a median.")
-    files = [_checked(path) for path in find_images(images)] if images else drawn_jpegs(640, 480, batch)
+    files = [_checked(path) for path in find_images(images)] if images else synthetic_jpegs(640, 480, batch)
     if peer_names == "auto" and missing("export"):
         results.notes.append(f"No peer was timed, since PyTorch is not installed: {install_line('export')}")
     elif peer_names == "auto" and first.manifest.source.tower_modules:
@@ -85,7 +88,7 @@ def run_suite(
     with tempfile.TemporaryDirectory() as folder:
         if names:
             require("Timing peers", "export")
-            from visionbridge.export.models import load_source
+            from visionbridge.export.sources.models import load_source
 
             subject = load_source(first.bundle, model, None, trust_remote_code)
             runs |= _peers(names, subject, first, Path(folder), results.notes)
@@ -167,10 +170,10 @@ def _to_numpy(result: Any) -> np.ndarray:
 
 def _resizing(encoder: Encoder, subject: Any) -> Section:
     from visionbridge.bench.peers import default_processor
-    from visionbridge.export.items import tiles_of
+    from visionbridge.export.checks.items import tiles_of
 
     assert encoder.manifest.geometry is not None
-    photo, processor = load_image(drawn_jpegs(*_PHOTO, 1)[0]), default_processor(subject)
+    photo, processor = load_image(synthetic_jpegs(*_PHOTO, 1)[0]), default_processor(subject)
     ours = partial(make_tiles, photo, plan_image(encoder.manifest.geometry, *_PHOTO))
     gate = compare_pixels([(ours(), tiles_of(subject.reference.items(photo)))])
     remark = (

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from visionbridge.progress import task
-from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.media.synthetic import scene
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def race(
     return {name: Timing.of(times) for name, times in samples.items()}
 
 
-def drawn_jpegs(width: int, height: int, count: int) -> list[bytes]:
+def synthetic_jpegs(width: int, height: int, count: int) -> list[bytes]:
     """JPEGs at quality 90, with as much detail as photos. No two share a tile, so no work can be skipped."""
     pixels = np.asarray(scene(width, height, 0))
     files = []

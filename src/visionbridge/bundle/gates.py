@@ -21,7 +21,7 @@ def token_errors(ours: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, n
     return np.where(distance == 0, 1.0, cosine), distance / np.maximum(reference_norms, 1e-30)
 
 
-class RowComparison:
+class EmbeddingComparison:
     """The rows gate, one image at a time, in constant memory."""
 
     def __init__(self, precision: Precision, simulated: bool = False, limits: Limits = ()) -> None:
@@ -79,15 +79,15 @@ class PixelComparison:
         return judge("pixels", {"max_levels": self._largest, "mean_levels": self._mean})
 
 
-def _compare(comparison: RowComparison | PixelComparison, pairs: Pairs) -> GateResult:
+def _compare(comparison: EmbeddingComparison | PixelComparison, pairs: Pairs) -> GateResult:
     for pair in pairs:
         comparison.add(*pair)
     return comparison.result()
 
 
-def compare_rows(pairs: Pairs, precision: Precision, simulated: bool = False, limits: Limits = ()) -> GateResult:
+def compare_embeddings(pairs: Pairs, precision: Precision, simulated: bool = False, limits: Limits = ()) -> GateResult:
     """By the precision's own limits, unless it is given those that a bundle records."""
-    return _compare(RowComparison(precision, simulated, limits), pairs)
+    return _compare(EmbeddingComparison(precision, simulated, limits), pairs)
 
 
 def compare_pixels(pairs: Pairs) -> GateResult:

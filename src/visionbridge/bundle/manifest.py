@@ -6,10 +6,10 @@ from typing import Annotated, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from visionbridge.bundle.records import FileName, Positive, Record
-from visionbridge.bundle.rules import Geometry
 from visionbridge.bundle.text import Instruction, Text
 from visionbridge.errors import VisionBridgeError
+from visionbridge.geometry import Geometry
+from visionbridge.records import FileName, Positive, Record
 
 MANIFEST = "bundle.json"
 FORMAT = "visionbridge-bundle"
@@ -101,7 +101,7 @@ class Variant(Record, frozen=True):
             raise ValueError(f"unknown metric {min(unknown)}")
 
 
-class Tap(Record, frozen=True):
+class LayerProbe(Record, frozen=True):
     """A value of every variant's graph that equals the input or output of one of the source's modules."""
 
     module: str
@@ -161,12 +161,12 @@ class Manifest(Record, frozen=True, kw_only=True):
     variants: dict[Precision, Variant]
     engines: tuple[Engine, ...] = ()
     probes: FileName
-    taps: tuple[Tap, ...] = ()
+    taps: tuple[LayerProbe, ...] = ()
     parity: tuple[GateResult, ...] = ()
     files: dict[FileName, File] = {}
 
     @property
-    def rows_per_item(self) -> int | None:
+    def embeddings_per_item(self) -> int | None:
         """None if there is one for each of the item's tokens."""
         return rows if isinstance(rows := self.output.shape[1], int) else None
 

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import Limits
 from visionbridge.bundle.manifest import GateResult, Precision
 
@@ -97,4 +97,4 @@ def check_probes(
                     return
                 yield from zip(rows[:, case.tokens], case.rows[order], strict=True)
 
-    return compare_rows(pairs(), precision, simulated, limits)
+    return compare_embeddings(pairs(), precision, simulated, limits)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from visionbridge.bundle.records import FileName, Positive, Record
+from visionbridge.records import FileName, Positive, Record
 
 NO_TOKEN = -200
 """The placeholder's id where the vocabulary has none."""

@@ -21,7 +21,7 @@ def align(
     kind: Annotated[str, Option(metavar="NAME", help="linear, mlp, qformer or perceiver.")] = "mlp",
     depth: Annotated[int | None, Option(metavar="N", min=1, help="The projector's layers. Default: 2.")] = None,
     width: Annotated[int | None, Option(metavar="N", min=1, help="Its inner width.")] = None,
-    queries: Annotated[int | None, Option(metavar="N", min=1, help="The rows of a qformer or perceiver.")] = None,
+    queries: Annotated[int | None, Option(metavar="N", min=1, help="The embeddings of a qformer or perceiver.")] = None,
     feature_layer: options.FeatureLayer = None,
     class_token: options.ClassToken = False,
     processor: options.Processor = None,

@@ -11,7 +11,7 @@ from visionbridge.progress import showing
 def bench(
     bundle: BundlePath,
     images: Annotated[
-        list[Path] | None, Argument(metavar="[IMAGE_OR_DIR]...", help="By default, drawn 640 x 480 JPEGs.")
+        list[Path] | None, Argument(metavar="[IMAGE_OR_DIR]...", help="By default, synthetic 640 x 480 JPEGs.")
     ] = None,
     backend: Backend = "auto",
     precision: Annotated[str, Option(metavar="LIST", help="One or more, to be timed side by side.")] = "auto",
@@ -26,7 +26,7 @@ def bench(
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
-    """Time a bundle beside transformers: bytes to rows, resizing, and start-up.
+    """Time a bundle beside transformers: bytes to embeddings, resizing, and start-up.
 
     \b
     Example:

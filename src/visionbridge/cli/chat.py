@@ -43,13 +43,17 @@ def chat(
       visionbridge chat smolvlm photo.jpg --prompt "What does the sign say?"
     """
     from visionbridge.runtime import Encoder
+    from visionbridge.runtime.backends.choice import parse_choice
+    from visionbridge.runtime.requests import parse_reduction
 
     require("chat", "export")
     with showing():
-        encoder = Encoder.load(bundle, backend, precision, device)
+        encoder = Encoder.load(bundle, *parse_choice(backend, precision), device)
         with task("Encoding"):
             question = encoder.escape(prompt)
-            (features,) = encoder.encode([images], True, max_tokens=max_tokens, reduction=reduction, prompt=question)
+            (features,) = encoder.encode(
+                [images], True, max_tokens=max_tokens, reduction=parse_reduction(reduction), prompt=question
+            )
         with task("Loading the language model"):
             from visionbridge.integrations import transformers
 

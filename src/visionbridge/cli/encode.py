@@ -13,29 +13,32 @@ def encode(
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="Gets one tensor for each image, named by its path.")],
     max_tokens: MaxTokens = None,
     reduction: Reduction = "resize",
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="For a model whose rows depend on it.")] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="For a model whose embeddings depend on it.")] = None,
     skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="List bad files, and encode the rest.")] = False,
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
     threads: Threads = None,
 ) -> None:
-    """Turn images into rows for the language model.
+    """Turn images into embeddings for the language model.
 
     \b
     Example:
-      visionbridge encode smolvlm photo.jpg more-photos --out rows.safetensors
+      visionbridge encode smolvlm photo.jpg more-photos --out embeddings.safetensors
     """
     from visionbridge.runtime import Encoder
-    from visionbridge.runtime.folders import find_images
-    from visionbridge.runtime.saving import encode_to_file, name_of
+    from visionbridge.runtime.backends.choice import parse_choice
+    from visionbridge.runtime.media.folders import find_images
+    from visionbridge.runtime.storage.bulk import encode_to_file, name_of
 
     paths = find_images(images)
     with showing():
-        encoder = Encoder.load(bundle, backend, precision, device)
+        encoder = Encoder.load(bundle, *parse_choice(backend, precision), device)
         options = encoder.options(max_tokens, reduction, prompt)
-        rows, skipped = encode_to_file(encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable)
+        total, skipped = encode_to_file(encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable)
     for cause in skipped.values():
         log.warning("Skipped. %s", cause)
     count = len(paths) - len(skipped)
-    print(f"Wrote {rows} rows of {encoder.hidden_size} for {count} image{'s' * (count != 1)} to {out}")
+    print(
+        f"Wrote {total} rows of embeddings, {encoder.hidden_size} wide, for {count} image{'s' * (count != 1)} to {out}"
+    )

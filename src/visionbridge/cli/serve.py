@@ -22,26 +22,27 @@ def serve(
     batch_tokens: Annotated[
         int | None, Option(metavar="N", min=1, help="Tokens in one call. Default: 2048 on a CPU, 32768 on a GPU.")
     ] = None,
-    cache_mb: Annotated[int, Option(metavar="N", min=0, help="For recent images' rows, in MiB.")] = 256,
+    cache_mb: Annotated[int, Option(metavar="N", min=0, help="For recent images' embeddings, in MiB.")] = 256,
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
     threads: Threads = None,
 ) -> None:
-    """Serve a bundle over HTTP: POST images to /v1/encode, and get their rows as safetensors.
+    """Serve a bundle over HTTP: POST images to /v1/encode, and get their embeddings as safetensors.
 
     \b
     Example:
       visionbridge serve smolvlm --port 8000
-      curl --data-binary @photo.jpg http://127.0.0.1:8000/v1/encode --output rows.safetensors
+      curl --data-binary @photo.jpg http://127.0.0.1:8000/v1/encode --output embeddings.safetensors
     """
     require("serve", "serve")
     from visionbridge.runtime import Encoder
+    from visionbridge.runtime.backends.choice import parse_choice
     from visionbridge.serving import http
     from visionbridge.serving.service import Limits
 
     key = (api_key or "").strip() or None
     with http.bind(host, port, no_api_key or key is not None) as listener:
-        encoder = Encoder.load(bundle, backend, precision, device, cache_mb * 2**20)
+        encoder = Encoder.load(bundle, *parse_choice(backend, precision), device, cache_mb * 2**20)
         limits = Limits(max_queue, max_body_mb * 2**20, batch_tokens, max_memory_mb * 2**20)
         http.serve(http.create_app(encoder, limits, key), listener)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from visionbridge.bundle.batches import Shape, Shapes
 from visionbridge.bundle.manifest import Manifest, Profile
-from visionbridge.bundle.rules import Area, BestFit, Box, ClosestRatio, Filled, Native, Quarters, Tiles
 from visionbridge.errors import VisionBridgeError
+from visionbridge.geometry.rule import Rule
 
-_ITEMS, _USUAL_IMAGES = 32, 8
+_ITEMS = 32
 _PROJECTOR_BATCH, _PROJECTOR_TOKENS, _USUAL_TOKENS = 8, 4096, 576
 _PASS_PIXELS = 2**23
 """A pass takes about this many, or the largest image if that has more."""
@@ -29,64 +29,35 @@ def make_profiles(manifest: Manifest, max_batch: int | None, max_tokens: int | N
         width, tokens = int(manifest.inputs[0].shape[2]), max_tokens or _PROJECTOR_TOKENS
         largest = max_batch or _PROJECTOR_BATCH, tokens, width
         return (Profile((1, 1, width), (1, min(_USUAL_TOKENS, tokens), width), largest),)
-    if isinstance(rule, Native):
-        return _native(manifest, rule, max_batch or _ITEMS, max_tokens)
+    if (patches := rule.most_patches()) is not None:
+        return _native(manifest, rule, patches, max_batch or _ITEMS, max_tokens)
 
     limits, rows = [] if max_batch is None else [max_batch], int(manifest.output.shape[1])
     if max_tokens is not None:
         if max_tokens < rows:
             raise VisionBridgeError(f"--max-tokens is {max_tokens}, but one tile has {rows}.")
         limits.append(max_tokens // rows)
-    batch, usual = min(limits, default=_ITEMS), _USUAL_IMAGES
-    # Those of one 4:3 photo.
-    if isinstance(rule, Tiles) and rule.split and rule.longest_edge is not None:
-        across = math.ceil(rule.longest_edge / rule.tile[0])
-        usual = across * math.ceil(across * 3 / 4) + 1
-    elif isinstance(rule, ClosestRatio):
-        usual = rule.most + 1
-    elif isinstance(rule, BestFit):
-        usual = 5
+    batch, usual = min(limits, default=_ITEMS), rule.usual_tiles()
     length = manifest.instruction.longest if manifest.instruction else 0
     sizes = {"batch": (1, min(usual, batch), batch), "length": (1, min(_USUAL_INSTRUCTION, length), length)}
     return (_profile(manifest, sizes),)
 
 
-def _native(manifest: Manifest, rule: Native, max_batch: int, max_tokens: int | None) -> tuple[Profile, ...]:
+def _native(
+    manifest: Manifest, rule: Rule, patches: int, max_batch: int, max_tokens: int | None
+) -> tuple[Profile, ...]:
     """A context's memory follows the product of its profile's maxima, so longer items come in smaller batches."""
-    budget = max_tokens or max(_most_cells(rule), _PASS_PIXELS // math.prod(rule.tile))
-    lengths = [min(_most_cells(rule), budget)]
+    budget = max_tokens or max(patches, _PASS_PIXELS // math.prod(rule.tile))
+    lengths = [min(patches, budget)]
     while lengths[0] // _PROFILE_STEP >= _SHORTEST_PROFILE:
         lengths.insert(0, lengths[0] // _PROFILE_STEP)
     profiles = []
     for batch, tokens in {min(budget // tokens, max_batch): tokens for tokens in lengths}.items():
         usual = -(-tokens // 2)
         sizes = {"batch": (1, 1, batch), "tokens": (1, usual, tokens)}
-        if isinstance(rule, Area) and rule.window:
-            sizes["windows"] = 1, -(-usual // rule.window**2), _most_windows(tokens, rule.window, rule.ratio_limit)
+        sizes |= {axis: (1, *lengths) for axis, lengths in rule.table_axes(tokens).items()}
         profiles.append(_profile(manifest, sizes))
     return tuple(profiles)
-
-
-def _most_cells(rule: Native) -> int:
-    width, height = rule.tile
-    if isinstance(rule, Area):
-        # A thin image's short edge is rounded up to one cell, and a small image's edges are both rounded up.
-        most, least = rule.most / (width * height), rule.least / (width * height)
-        enlarged = least + math.sqrt(least * rule.ratio_limit) + math.sqrt(least) + 1
-        return int(max(most, math.sqrt(most * rule.ratio_limit), enlarged))
-    if isinstance(rule, Box):
-        return -(-rule.box[0] // width) * -(-rule.box[1] // height)
-    if isinstance(rule, Filled):
-        return rule.cells
-    assert isinstance(rule, Quarters)
-    edge = max(rule.shortest_edge, rule.longest_edge)
-    return (edge // width) * (edge // height)
-
-
-def _most_windows(tokens: int, window: int, ratio_limit: int) -> int:
-    """Rounding an edge down to whole cells can double an image's proportions."""
-    grids = ((rows, min(tokens // rows, 2 * ratio_limit * rows)) for rows in range(1, math.isqrt(tokens) + 1))
-    return max(-(-rows // window) * -(-columns // window) for rows, columns in grids)
 
 
 def _profile(manifest: Manifest, sizes: Mapping[str, tuple[int, int, int]]) -> Profile:
@@ -104,8 +75,8 @@ def shrink_profiles(manifest: Manifest, profiles: tuple[Profile, ...], share: fl
 
     The batch is lowered first, since a larger one is only split. Then the tokens, which bounds an image's size.
     """
-    batch, tokens = profiles[-1].largest[:2]
-    room, is_tiled = batch * share * _SHRINKING_MARGIN, not isinstance(manifest.geometry, Native | None)
+    rule, (batch, tokens) = manifest.geometry, profiles[-1].largest[:2]
+    room, is_tiled = batch * share * _SHRINKING_MARGIN, rule is not None and not rule.is_native
     if is_tiled:
         return make_profiles(manifest, max(int(room), 1), None) if batch > 1 else None
     batch, tokens = max(int(room), 1), tokens if batch > 1 else int(tokens * math.sqrt(room))

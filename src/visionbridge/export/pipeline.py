@@ -10,30 +10,30 @@ from onnx_ir.passes import common as passes
 from visionbridge import __version__
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.limits import enforce
-from visionbridge.bundle.manifest import Manifest, Precision, Tap, Tensor, Variant, parse_precision, split_names
+from visionbridge.bundle.manifest import LayerProbe, Manifest, Precision, Tensor, Variant, parse_precision, split_names
 from visionbridge.bundle.probes import Probe, Probes
 from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
-from visionbridge.export.answers import LlmLoader
-from visionbridge.export.digest import digest_of
-from visionbridge.export.evidence import TRACED_SIZES, Evidence, gather_evidence
+from visionbridge.export.checks.answers import LlmLoader
+from visionbridge.export.checks.host_gates import host_gates
+from visionbridge.export.checks.layer_probes import faithful_taps, find_taps
+from visionbridge.export.checks.reference_outputs import TRACED_SIZES, ReferenceOutputs, gather_evidence
 from visionbridge.export.graphs.files import save_variant
-from visionbridge.export.host_gates import host_gates
-from visionbridge.export.language import write_language, write_reader
 from visionbridge.export.precision.answering import AnswerGate
 from visionbridge.export.precision.recipes import FORMATS
-from visionbridge.export.subject import ImageSubject, Subject
-from visionbridge.export.taps import faithful_taps, find_taps
+from visionbridge.export.processors.tokenizers import write_language, write_reader
+from visionbridge.export.sources.base import ExportSource, TowerSource
+from visionbridge.export.sources.digest import digest_of
 from visionbridge.export.tracing import output_spec, trace
 from visionbridge.export.variants import derive_variants, gate_variant
 from visionbridge.progress import log, task
-from visionbridge.runtime.building import build_engine
+from visionbridge.runtime.backends.gpu.building import build_engine
 
 _PROBES = "probes.safetensors"
 
 
 def export(
-    load: Callable[[], Subject],
+    load: Callable[[], ExportSource],
     out: PathLike,
     precision: str | Sequence[str],
     calibration: PathLike | None,
@@ -68,7 +68,7 @@ def export(
     return Bundle.open(target)
 
 
-def _write_fp32(subject: Subject, folder: Path, calibration: PathLike | None) -> tuple[Manifest, Evidence]:
+def _write_fp32(subject: ExportSource, folder: Path, calibration: PathLike | None) -> tuple[Manifest, ReferenceOutputs]:
     with task("Running PyTorch"):
         evidence = gather_evidence(subject, calibration)
     results = list(evidence.gates)
@@ -92,21 +92,25 @@ def _write_fp32(subject: Subject, folder: Path, calibration: PathLike | None) ->
         variants={"fp32": fp32},
         probes=_PROBES,
     )
-    if isinstance(subject, ImageSubject):
+    if isinstance(subject, TowerSource):
         results += host_gates(subject, manifest, folder, evidence.images)
-        enforce(results, f"What the runtime makes of the tower's {manifest.rows_per_item or 'own'} rows")
+        enforce(results, f"What the runtime makes of the tower's {manifest.embeddings_per_item or 'own'} rows")
     Probes([Probe.sample(*case) for case in evidence.cases], language.embedding if language else None).save(
         folder / _PROBES
     )
 
     results += gate_variant(folder, fp32, "fp32", evidence)
-    if isinstance(subject, ImageSubject):
+    if isinstance(subject, TowerSource):
         taps = faithful_taps(taps, subject.reference, folder / fp32.graph, evidence.cases[0][0][:1])
     return msgspec.structs.replace(manifest, taps=tuple(taps), parity=tuple(results)), evidence
 
 
 def _add_variants(
-    manifest: Manifest, folder: Path, precisions: list[Precision], evidence: Evidence, answers: AnswerGate | None
+    manifest: Manifest,
+    folder: Path,
+    precisions: list[Precision],
+    evidence: ReferenceOutputs,
+    answers: AnswerGate | None,
 ) -> Manifest:
     variants, results = dict(manifest.variants), list(manifest.parity)
     graph = folder / variants["fp32"].graph
@@ -116,10 +120,10 @@ def _add_variants(
     return msgspec.structs.replace(manifest, variants=variants, parity=tuple(results))
 
 
-def _trace(subject: Subject, folder: Path) -> tuple[Variant, Tensor, list[Tap]]:
+def _trace(subject: ExportSource, folder: Path) -> tuple[Variant, Tensor, list[LayerProbe]]:
     module = subject.module
     model = trace(module, subject.inputs, TRACED_SIZES)
     output = output_spec(model)
-    taps = find_taps(model, module, subject.reference.model) if isinstance(subject, ImageSubject) else []
+    taps = find_taps(model, module, subject.reference.model) if isinstance(subject, TowerSource) else []
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
     return save_variant(model, folder, "fp32"), output, taps

@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 import onnx_ir as ir
 
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import enforce
-from visionbridge.bundle.manifest import GateResult, Precision, Tap, Variant
-from visionbridge.export.evidence import Evidence
+from visionbridge.bundle.manifest import GateResult, LayerProbe, Precision, Variant
+from visionbridge.export.checks.reference_outputs import ReferenceOutputs
 from visionbridge.export.graphs.files import cpu_backend, save_variant, simulated_backend
 from visionbridge.export.precision.answering import AnswerGate
 from visionbridge.export.precision.half import HALVES, to_half
@@ -19,13 +19,17 @@ from visionbridge.export.precision.ranges import survey
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.precision.steadying import steadier
 from visionbridge.progress import task
-from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND
+from visionbridge.runtime.backends.table import BACKENDS
 
 _SUBJECT = "The exported tower"
 
 
 def derive_variants(
-    graph: Path, precisions: Sequence[Precision], evidence: Evidence, taps: Sequence[Tap], answers: AnswerGate | None
+    graph: Path,
+    precisions: Sequence[Precision],
+    evidence: ReferenceOutputs,
+    taps: Sequence[LayerProbe],
+    answers: AnswerGate | None,
 ) -> Iterator[tuple[Precision, Variant, list[GateResult]]]:
     """Each variant, written beside the FP32 graph, with the gates that it passed. Raises if one fails."""
     folder = graph.parent
@@ -53,7 +57,7 @@ def derive_variants(
 
 
 def gate_variant(
-    folder: Path, variant: Variant, precision: Precision, evidence: Evidence, answers: AnswerGate | None = None
+    folder: Path, variant: Variant, precision: Precision, evidence: ReferenceOutputs, answers: AnswerGate | None = None
 ) -> list[GateResult]:
     """Raises unless the variant passes."""
     results = _measure(folder, variant, precision, evidence, answers)
@@ -62,10 +66,10 @@ def gate_variant(
 
 
 def _measure(
-    folder: Path, variant: Variant, precision: Precision, evidence: Evidence, answers: AnswerGate | None = None
+    folder: Path, variant: Variant, precision: Precision, evidence: ReferenceOutputs, answers: AnswerGate | None = None
 ) -> list[GateResult]:
     """The graph that the CPU runs, if it runs this precision; and the one that a GPU runs, simulated."""
-    openers = [cpu_backend] * (precision in PRECISIONS_BY_BACKEND["cpu"]) + [simulated_backend] * (precision != "fp32")
+    openers = [cpu_backend] * (precision in BACKENDS["cpu"].precisions) + [simulated_backend] * (precision != "fp32")
     # Each case whole, and its last item alone: neither is the traced batch size.
     batches = [(inputs[part], rows[part]) for inputs, rows in evidence.cases for part in (slice(None), slice(-1, None))]
     if precision in FORMATS:
@@ -74,8 +78,8 @@ def _measure(
     with task(f"Checking {precision}"):
         for open_backend in openers:
             backend = open_backend(folder, variant, precision)
-            pairs = [pair for inputs, rows in batches for pair in zip(backend.run_whole(inputs), rows, strict=True)]
-            results.append(compare_rows(pairs, precision, backend.simulated, variant.limits))
+            pairs = [pair for inputs, rows in batches for pair in zip(backend.run_batch(inputs), rows, strict=True)]
+            results.append(compare_embeddings(pairs, precision, backend.simulated, variant.limits))
             if answers is not None and results[-1].passed:
                 results.append(answers(backend))
     return results

@@ -1,5 +1,5 @@
-"""Gives a transformers model what its own arguments will not take: DeepStack's rows beside `inputs_embeds`,
-cross-attention's rows in `generate`, and for some models `inputs_embeds` in `generate`.
+"""Gives a transformers model what its own arguments will not take: DeepStack's embeddings beside `inputs_embeds`,
+cross-attention's embeddings in `generate`, and for some models `inputs_embeds` in `generate`.
 
 A hook on the part of the model that reads them puts them in, and does nothing in a call that is not ours.
 """
@@ -19,36 +19,36 @@ from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, Prompt
 from visionbridge.runtime.features import Features
 
-_ARGUMENT = "visionbridge_rows"
+_ARGUMENT = "visionbridge_embeddings"
 _INSTALLING = threading.Lock()
 
 
-class _Rows(NamedTuple):
+class _Extra(NamedTuple):
     values: Tensor
     """With the batch first."""
     slots: Tensor | None
     """For DeepStack, `[batch, length]`: where the images are."""
 
 
-_generating: ContextVar[list[_Rows]] = ContextVar("generating")
+_generating: ContextVar[list[_Extra]] = ContextVar("generating")
 _withheld: ContextVar[dict[str, Tensor]] = ContextVar("withheld")
 
 
 def prepare(model: Any, encoder: Bridge, prompt: Prompt, features: Features, embeddings: Tensor) -> dict[str, Any]:
-    """The argument to add to `forward`, if the bundle has such rows."""
+    """The argument to add to `forward`, if the bundle has such embeddings."""
     if encoder.manifest.deepstack:
         reader, needed = model.get_decoder(), "deepstack_visual_embeds"
         slots = torch.as_tensor(prompt.input_ids == encoder.text.placeholder_id, device=embeddings.device)
-        rows = _Rows(encoder.deepstack_rows(prompt, features, embeddings).movedim(0, 2), slots)
+        extra = _Extra(encoder.deepstack_rows(prompt, features, embeddings).movedim(0, 2), slots)
     elif encoder.text.layout.place == "cross_attention":
         reader, needed = model.base_model, "perceiver_embeddings"
-        rows = _Rows(encoder.cross_attention_rows(prompt, features, embeddings), None)
+        extra = _Extra(encoder.cross_attention_rows(prompt, features, embeddings), None)
     else:
         return {}
     if needed not in inspect.signature(reader.forward).parameters:
         raise VisionBridgeError(f"This bundle needs an LLM that takes {needed}, and a {type(model).__name__} does not.")
     _install(reader, _hand_over)
-    return {_ARGUMENT: rows}
+    return {_ARGUMENT: extra}
 
 
 @contextmanager

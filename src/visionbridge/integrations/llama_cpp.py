@@ -1,4 +1,4 @@
-"""Generation with llama-cpp-python from a bundle's rows. The model needs no `mmproj` file."""
+"""Generation with llama-cpp-python from a bundle's embeddings. The model needs no `mmproj` file."""
 
 import ctypes
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.integrations.pairing import require_plain_sequence, wide_rows
+from visionbridge.integrations.pairing import require_plain_sequence, with_deepstack
 from visionbridge.runtime import Bridge
 from visionbridge.runtime.features import Features, flatten
 
@@ -22,7 +22,7 @@ def complete(
     prompt = bridge.prompt(text, features, add_special_tokens=add_special_tokens)
     if llama.n_embd() != bridge.hidden_size:
         raise VisionBridgeError(
-            f"The rows are {bridge.hidden_size} wide, but the LLM's hidden size is {llama.n_embd()}."
+            f"The embeddings are {bridge.hidden_size} wide, but the LLM's hidden size is {llama.n_embd()}."
         )
     bridge.check_context(prompt, features, llama.n_ctx())
     slots = prompt.input_ids[0] == bridge.text.placeholder_id
@@ -37,13 +37,15 @@ def complete(
     if llama.cache is not None:
         raise VisionBridgeError("llama.cpp's prompt cache cannot tell one image from another. Turn it off.")
 
-    rows = np.concatenate([np.empty((0, bridge.hidden_size), np.float32), *map(wide_rows, flatten(features)[0])])
+    embeddings = np.concatenate(
+        [np.empty((0, bridge.hidden_size), np.float32), *map(with_deepstack, flatten(features)[0])]
+    )
     llama.reset()
     llama.eval([])  # this clears its keys and values
     # All but the last token, which it evaluates itself once it has found the rest in its memory.
     for run in np.split(np.arange(len(ids) - 1), np.flatnonzero(np.diff(slots[:-1])) + 1):
         if run.size and slots[run[0]]:
-            own, rows = np.split(rows, [len(run)])
+            own, embeddings = np.split(embeddings, [len(run)])
             for start in range(0, len(own), llama.n_batch):
                 _evaluate(llama, own[start : start + llama.n_batch])
         else:
@@ -56,14 +58,14 @@ def _spelling(text: bytes) -> bytes:
     return b"".join(text.split())
 
 
-def _evaluate(llama: Any, rows: np.ndarray) -> None:
+def _evaluate(llama: Any, embeddings: np.ndarray) -> None:
     import llama_cpp
 
-    batch, start = llama_cpp.llama_batch_init(len(rows), rows.shape[1], 1), llama.n_tokens
+    batch, start = llama_cpp.llama_batch_init(len(embeddings), embeddings.shape[1], 1), llama.n_tokens
     try:
-        batch.n_tokens = len(rows)
-        ctypes.memmove(batch.embd, np.ascontiguousarray(rows, np.float32).tobytes(), rows.size * 4)
-        for index in range(len(rows)):
+        batch.n_tokens = len(embeddings)
+        ctypes.memmove(batch.embd, np.ascontiguousarray(embeddings, np.float32).tobytes(), embeddings.size * 4)
+        for index in range(len(embeddings)):
             batch.pos[index], batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = (
                 start + index,
                 1,
@@ -71,8 +73,8 @@ def _evaluate(llama: Any, rows: np.ndarray) -> None:
                 0,
             )
         if status := llama_cpp.llama_decode(llama.ctx, batch):
-            raise VisionBridgeError(f"llama.cpp failed on an image's rows, with status {status}.")
+            raise VisionBridgeError(f"llama.cpp failed on an image's embeddings, with status {status}.")
     finally:
         llama_cpp.llama_batch_free(batch)
-    llama.input_ids[start : start + len(rows)] = _NOT_A_TOKEN
-    llama.n_tokens += len(rows)
+    llama.input_ids[start : start + len(embeddings)] = _NOT_A_TOKEN
+    llama.n_tokens += len(embeddings)

@@ -19,11 +19,11 @@ from visionbridge.engines.profiles import make_profiles
 from visionbridge.environment import choose_threads
 from visionbridge.errors import UnavailableError, VisionBridgeError, summary
 from visionbridge.runtime import Encoder
-from visionbridge.runtime.device.backend import DeviceBackend
-from visionbridge.runtime.device.graphs import Pass
-from visionbridge.runtime.device.lane import Tower
-from visionbridge.runtime.device.memory import CAPTURE_LOCK, TowerBuffers
-from visionbridge.runtime.device.selection import using
+from visionbridge.runtime.backends.gpu.backend import GpuBackend
+from visionbridge.runtime.backends.gpu.graphs import Launch
+from visionbridge.runtime.backends.gpu.memory import CAPTURE_LOCK, TowerBuffers
+from visionbridge.runtime.backends.gpu.selection import using
+from visionbridge.runtime.backends.gpu.session import TowerSpec
 from visionbridge.runtime.encoder import DEFAULT_CACHE_BYTES
 
 _DTYPES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -55,7 +55,7 @@ def compiled_encoder(
     with using(gpu):
         module = in_half_precision(tower, _DTYPES[wanted]).to(torch_device())
     runner = partial(_Runner, partial(_compile(), module), opened.manifest, profiles)
-    compiled = Tower(wanted, dict(enumerate(profiles)), runner)
+    compiled = TowerSpec(wanted, dict(enumerate(profiles)), runner)
     backend = _Backend("torch", f"PyTorch {torch.__version__}", gpu, compiled, choose_threads(threads))
     return Encoder(opened, backend.start(opened, gpu_jpeg), cache_bytes)
 
@@ -78,8 +78,8 @@ def in_half_precision(tower: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Mo
     return module
 
 
-def _fill(tower: torch.nn.Module, rows: torch.Tensor, *inputs: torch.Tensor) -> None:
-    rows.copy_(tower(*inputs))
+def _fill(tower: torch.nn.Module, embeddings: torch.Tensor, *inputs: torch.Tensor) -> None:
+    embeddings.copy_(tower(*inputs))
 
 
 def _compile() -> Callable[..., None]:
@@ -90,7 +90,7 @@ def _compile() -> Callable[..., None]:
     return torch.compile(FunctionType(_fill.__code__.replace(), globals()), fullgraph=True, dynamic=False)
 
 
-class _Backend(DeviceBackend):
+class _Backend(GpuBackend):
     def close(self) -> None:
         super().close()
         with CAPTURE_LOCK:
@@ -104,16 +104,16 @@ class _Runner:
         self._stream = torch.cuda.ExternalStream(stream.ptr, torch_device())
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
-    def prepare(self, shapes: Shapes, profile: int) -> Pass:
-        inputs, rows = self._buffers.views(shapes)
-        arrays = {self._buffers.output: rows, self._buffers.input: inputs.items, **inputs.tables}
+    def prepare(self, shapes: Shapes, profile: int) -> Launch:
+        inputs, embeddings = self._buffers.views(shapes)
+        arrays = {self._buffers.output: embeddings, self._buffers.input: inputs.items, **inputs.tables}
         with torch.cuda.stream(self._stream):  # DLPack would otherwise make PyTorch's default stream wait for ours
             tensors = [torch.from_dlpack(arrays[spec.name]) for spec in self._specs]
         for spec, tensor in zip(self._specs, tensors, strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, [i for i, axis in enumerate(spec.shape) if isinstance(axis, str)])
-        return Pass(inputs, rows, partial(self._on_stream, partial(self._run, tensors)))
+        return Launch(inputs, embeddings, partial(self._on_stream, partial(self._run, tensors)))
 
-    def capture(self, shapes: Shapes, profile: int) -> Pass:
+    def capture(self, shapes: Shapes, profile: int) -> Launch:
         direct = self.prepare(shapes, profile)
         direct.warm_up()  # this thread may have no cuBLAS handle yet
         # Graphs on one stream never overlap, so they share memory. A pool lasts only as long as one of its graphs.

@@ -1,4 +1,4 @@
-"""Generation with a transformers model from a bundle's rows. The model's own tower is never loaded or run."""
+"""Generation with a transformers model from a bundle's embeddings. The model's own tower is never loaded or run."""
 
 import inspect
 from collections.abc import Sequence
@@ -12,18 +12,18 @@ from transformers import PreTrainedTokenizerFast
 
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.text import Text
-from visionbridge.checkpoints import halves
+from visionbridge.checkpoints import partial_loading
 from visionbridge.checkpoints.adapters import Adapter
-from visionbridge.checkpoints.halves import context_of
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.partial_loading import context_of
 from visionbridge.defaults import MAX_NEW_TOKENS
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.integrations import hooks
 from visionbridge.integrations.turns import AnswerReader
 from visionbridge.progress import log
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
-from visionbridge.runtime.escaping import escape
 from visionbridge.runtime.features import Features
+from visionbridge.runtime.prompting.escaping import escape
 
 __all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs", "new_ids"]
 _TOKENIZERS: WeakKeyDictionary[Bridge, Any] = WeakKeyDictionary()
@@ -46,14 +46,14 @@ def load_llm(
     width = checkpoint.config().get_text_config().hidden_size
     if width != encoder.hidden_size and encoder.text.layout.place != "cross_attention":
         raise VisionBridgeError(
-            f"The rows are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
+            f"The embeddings are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
         )
     gpu = encoder.gpu
     device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")
     dtype = dtype or (torch.float32 if device == "cpu" else "auto")
     found = Checkpoint.adapter_of(encoder.bundle, adapter)
     tuned = None if found is None else Adapter.read(found)
-    model = halves.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype, tuned)
+    model = partial_loading.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype, tuned)
     return language_model(model).to(device)
 
 
@@ -109,7 +109,9 @@ def _pad_id(model: Any) -> int:
 
 def _require(model: Any, able: bool, need: str) -> None:
     if not able:
-        raise VisionBridgeError(f"This bundle's rows need an LLM with {need}, and a {type(model).__name__} has none.")
+        raise VisionBridgeError(
+            f"This bundle's embeddings need an LLM with {need}, and a {type(model).__name__} has none."
+        )
 
 
 @torch.no_grad()
@@ -129,7 +131,7 @@ def generate(model: Any, encoder: Bridge, prompt: Prompt, features: Features, **
     ids = np.where(prompt.input_ids < 0, encoder.text.pad_id, prompt.input_ids)
     inputs["input_ids"] = torch.as_tensor(ids, device=inputs["inputs_embeds"].device)
     if encoder.text.layout.place == "cross_attention":
-        del inputs["inputs_embeds"]  # they hold no rows
+        del inputs["inputs_embeds"]  # the images are not in them
     inputs = options | inputs
     with hooks.generating(model, inputs):
         return model.generate(**inputs)

@@ -1,4 +1,4 @@
-"""Rows in the forms that vLLM takes, offline and through its OpenAI-style server. It does not import vLLM."""
+"""Embeddings in the forms that vLLM takes, offline and through its OpenAI-style server. It does not import vLLM."""
 
 import base64
 import io
@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.integrations.pairing import patch_grid, require_family, require_plain_sequence, wide_rows
+from visionbridge.integrations.pairing import patch_grid, require_family, require_plain_sequence, with_deepstack
 from visionbridge.runtime import Bridge, ImageFeatures
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Features, flatten
 
 __all__ = ["chat_part", "completion_body", "embeds_request", "image_request"]
-_TAKE_ROWS = (
+_TAKE_EMBEDDINGS = (
     *("llava", "llava_next", "llava_onevision", "internvl", "paligemma", "blip-2"),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 )
 
 
-def _require_rows(bridge: Bridge) -> None:
+def _require_image_embeds(bridge: Bridge) -> None:
     route, instead = "vLLM's image_embeds", "Use embeds_request or completion_body."
     # vLLM lays Pixtral's lines out from the pixels, in LLaVA's class too.
-    if bridge.manifest.source.family not in _TAKE_ROWS or bridge.text.layout.line_break:
+    if bridge.manifest.source.family not in _TAKE_EMBEDDINGS or bridge.text.layout.line_break:
         require_plain_sequence(bridge, "vLLM", "vLLM takes no image_embeds for it; use transformers.")
         require_family(bridge, (), route, instead)
 
@@ -31,25 +31,25 @@ def image_request(bridge: Bridge, text: str, features: Features) -> dict[str, An
     """For `LLM(..., enable_mm_embeds=True).generate`. `text` is as a chat template gives it."""
     import torch
 
-    _require_rows(bridge)
+    _require_image_embeds(bridge)
     images, _ = flatten(features)
     bridge.prompt(text, images)  # it raises unless there is one marker for each image
     if not images:
         return {"prompt": text}
-    rows: Any = [torch.from_numpy(wide_rows(image)) for image in images]
+    embeddings: Any = [torch.from_numpy(with_deepstack(image)) for image in images]
     if (grids := [patch_grid(bridge, image) for image in images])[0] is not None:
-        rows = {"image_embeds": torch.cat(rows), "image_grid_thw": torch.tensor(grids)}
-    return {"prompt": text, "multi_modal_data": {"image": rows}}
+        embeddings = {"image_embeds": torch.cat(embeddings), "image_grid_thw": torch.tensor(grids)}
+    return {"prompt": text, "multi_modal_data": {"image": embeddings}}
 
 
 def chat_part(bridge: Bridge, image: ImageFeatures) -> dict[str, Any]:
     """One part of a message, for a server that was started with `--enable-mm-embeds`."""
-    _require_rows(bridge)
+    _require_image_embeds(bridge)
     bridge.check_tower(image)
     file = io.BytesIO()
-    np.save(file, wide_rows(image))
-    rows, grid = _base64(file), patch_grid(bridge, image)
-    value = rows if grid is None else {"image_embeds": rows, "image_grid_thw": grid}
+    np.save(file, with_deepstack(image))
+    embeddings, grid = _base64(file), patch_grid(bridge, image)
+    value = embeddings if grid is None else {"image_embeds": embeddings, "image_grid_thw": grid}
     return {"type": "image_embeds", "image_embeds": value}
 
 
@@ -61,7 +61,7 @@ def embeds_request(
 
     if bridge.manifest.source.family == "gemma4":
         raise VisionBridgeError("Gemma 4 would be wrong through prompt_embeds: its layers read the token ids too.")
-    require_plain_sequence(bridge, "prompt_embeds", "Use image_request or chat_part, if vLLM takes its rows.")
+    require_plain_sequence(bridge, "prompt_embeds", "Use image_request or chat_part, if vLLM takes its embeddings.")
     (embeddings,) = bridge.stitch(bridge.prompt(text, features, add_special_tokens=add_special_tokens), features, embed)
     tensor = embeddings if isinstance(embeddings, torch.Tensor) else torch.from_numpy(to_numpy(embeddings))
     return {"prompt_embeds": tensor.detach().cpu().clone()}

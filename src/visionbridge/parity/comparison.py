@@ -11,26 +11,26 @@ from PIL import Image
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.gates import PixelComparison, RowComparison, compare_rows, token_errors
+from visionbridge.bundle.gates import EmbeddingComparison, PixelComparison, compare_embeddings, token_errors
 from visionbridge.bundle.manifest import GateResult, Precision
 from visionbridge.defaults import MAX_NEW_TOKENS
-from visionbridge.export.answers import Examiner, Tally
-from visionbridge.export.host_gates import host_gates
-from visionbridge.export.items import picture_of, tiles_of
-from visionbridge.export.subject import ImageSubject
-from visionbridge.export.taps import compare_taps
+from visionbridge.export.checks.answers import Examiner, Tally
+from visionbridge.export.checks.host_gates import host_gates
+from visionbridge.export.checks.items import picture_of, tiles_of
+from visionbridge.export.checks.layer_probes import compare_taps
+from visionbridge.export.sources.base import TowerSource
+from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.integrations.transformers import load_llm
 from visionbridge.parity.results import Answer, ImageResult, LayerResult, Report, VariantResult
 from visionbridge.progress import task, track
 from visionbridge.runtime import Encoder
-from visionbridge.runtime.arranging import arrange, newline_rows
-from visionbridge.runtime.backends import Backend
-from visionbridge.runtime.backends.base import NotFiniteError
-from visionbridge.runtime.drawings import scene
-from visionbridge.runtime.geometry.plans import Plan
-from visionbridge.runtime.images import ImageInput, ImageSource
-from visionbridge.runtime.jobs import Job, Options
-from visionbridge.runtime.passes import Kind
+from visionbridge.runtime.backends.base import Backend, NotFiniteError
+from visionbridge.runtime.batching import BatchKey
+from visionbridge.runtime.media.images import ImageInput, ImageSource
+from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.pipeline import tiles_made_by
+from visionbridge.runtime.postprocess.ordering import in_llm_order, newline_embeddings
+from visionbridge.runtime.requests import ImageRequest, Options
 
 _SAMPLED_TILES = 3
 _FP32_DRIFT = 5e-5  # relative; a sound block of SmolVLM reaches a quarter of it
@@ -42,8 +42,8 @@ class _Contender:
         self.encoder, self.result = encoder, result
         self.pixels, self.tally = PixelComparison(), Tally()
         self.limits = encoder.bundle.variant(encoder.precision).limits
-        self.rows = RowComparison(encoder.precision, encoder.tower.simulated, self.limits)
-        self.from_files = RowComparison(encoder.precision, limits=self.limits)
+        self.rows = EmbeddingComparison(encoder.precision, encoder.tower.simulated, self.limits)
+        self.from_files = EmbeddingComparison(encoder.precision, limits=self.limits)
         self.worst: tuple[float, Batch | None] = -1.0, None
         """The largest error of any item, and that item."""
 
@@ -52,7 +52,7 @@ class Comparison:
     def __init__(
         self,
         bundle: Bundle,
-        subject: ImageSubject,
+        subject: TowerSource,
         towers: Sequence[Backend],
         report: Report,
         all_tiles: bool,
@@ -108,14 +108,13 @@ class Comparison:
 
     def _add(self, name: str, source: ImageSource) -> None:
         manifest, image = self._bundle.manifest, source.decode()
-        job = Job(ImageSource(name, image), manifest)
-        plan, items = job.plan(*image.size), self._subject.reference.items(image)
+        request = ImageRequest(ImageSource(name, image), manifest)
+        plan, items = request.plan(*image.size), self._subject.reference.items(image)
         if self._keep_pictures:
             self._report.pictures.append(_pictures(items, plan, image.size))
         for contender in self._contenders:
-            with contender.encoder.tower.lane() as lane:
-                for _, tiles in lane.tiles([job]):
-                    contender.pixels.add(lane.copy(tiles), tiles_of(items))
+            with contender.encoder.tower.session() as session:
+                contender.pixels.add(tiles_made_by(session, request), tiles_of(items))
         # A tower that reads the prompt has other rows for each question.
         rounds = [[question] for question in self._questions] if manifest.instruction else [self._questions]
         results = [self._compare(name, source, plan, items, questions) for questions in rounds or [[]]]
@@ -125,7 +124,7 @@ class Comparison:
             contender.result.images.append(msgspec.structs.replace(worst, answers=answers))
 
     def _compare(
-        self, name: str, source: ImageSource, plan: Plan, items: list[Batch], questions: Sequence[str]
+        self, name: str, source: ImageSource, plan: PreprocessingPlan, items: list[Batch], questions: Sequence[str]
     ) -> list[ImageResult]:
         manifest, instruction = self._bundle.manifest, self._subject.instruction(*questions[:1])
         # The last item is the whole image, and is always taken. So are all, if only whole images can be compared.
@@ -133,12 +132,12 @@ class Comparison:
         count = len(items) if whole else min(len(items), _SAMPLED_TILES)
         indices = [(index + 1) * len(items) // count - 1 for index in range(count)]
         chosen = [
-            items[i] if instruction is None else Kind(None, instruction).batch(self._geometry, items[i].items)
+            items[i] if instruction is None else BatchKey(None, instruction).batch(self._geometry, items[i].items)
             for i in indices
         ]
         expected = np.concatenate([self._subject.reference.rows(item) for item in chosen])
         fits = tiles_of(items).shape == plan.shape
-        exam = self._examiner and fits and self._examiner.set_exam(arrange(manifest, plan, expected), questions)
+        exam = self._examiner and fits and self._examiner.set_exam(in_llm_order(manifest, plan, expected), questions)
 
         results = []
         for contender in self._contenders:
@@ -146,11 +145,11 @@ class Comparison:
             if fits:
                 ours = np.concatenate([_rows(tower, item, expected[:1]) for item in chosen])
             if fits and tower.gpu_jpeg:
-                (found,) = contender.encoder.run([Job(source, manifest, Options(instruction=instruction))])
-                contender.from_files.add(found.embeddings, arrange(manifest, plan, expected).embeddings)
+                (found,) = contender.encoder.run([ImageRequest(source, manifest, Options(instruction=instruction))])
+                contender.from_files.add(found.embeddings, in_llm_order(manifest, plan, expected).embeddings)
             contender.rows.add(ours, expected)
-            gate = compare_rows([(ours, expected)], tower.precision, tower.simulated, contender.limits)
-            results.append(result := ImageResult(name, gate, plan.grid, {}, [], manifest.rows_per_item is None))
+            gate = compare_embeddings([(ours, expected)], tower.precision, tower.simulated, contender.limits)
+            results.append(result := ImageResult(name, gate, plan.grid, {}, [], manifest.embeddings_per_item is None))
             if not gate.metrics:
                 if fits:
                     contender.worst = math.inf, chosen[int(np.isfinite(ours).all((1, 2)).argmin())]
@@ -159,10 +158,10 @@ class Comparison:
             if errors.max() > contender.worst[0]:
                 contender.worst = errors.max(), chosen[errors.max(1).argmax()]
             if self._keep_pictures and manifest.spatial:
-                places = cosines.shape[1] // (1 + manifest.deepstack) - newline_rows(manifest)
+                places = cosines.shape[1] // (1 + manifest.deepstack) - newline_embeddings(manifest)
                 result.token_errors = dict(zip(indices, np.maximum(1 - cosines[:, :places], 0).tolist(), strict=True))
             if self._examiner and exam:
-                features = arrange(manifest, plan, ours)
+                features = in_llm_order(manifest, plan, ours)
                 result.answers = [Answer(one.text, *self._examiner.sit(one, features, contender.tally)) for one in exam]
         return results
 
@@ -197,7 +196,7 @@ def _rows(tower: Backend, item: Batch, like: np.ndarray) -> np.ndarray:
         return np.full_like(like, np.nan)
 
 
-def _pictures(items: Sequence[Batch], plan: Plan, size: tuple[int, int]) -> list[bytes]:
+def _pictures(items: Sequence[Batch], plan: PreprocessingPlan, size: tuple[int, int]) -> list[bytes]:
     """What the tower saw: the grid of tiles in the image's proportions, if there is one, and the last item."""
     *tiles, last = (Image.fromarray(picture_of(item)) for item in items)
     pictures, (down, across) = [last], plan.grid

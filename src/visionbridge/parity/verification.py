@@ -19,12 +19,13 @@ from visionbridge.errors import NoSourceError, UnavailableError, VisionBridgeErr
 from visionbridge.parity.page import is_report, render
 from visionbridge.parity.results import Report, VariantResult
 from visionbridge.progress import task
-from visionbridge.runtime.backends import Backend, open_backend
-from visionbridge.runtime.backends.choice import PRECISIONS_BY_BACKEND, can_use_gpu
-from visionbridge.runtime.drawings import scene
-from visionbridge.runtime.folders import find_images
-from visionbridge.runtime.images import ImageInput, listed
-from visionbridge.runtime.proving import run_probes
+from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.backends.choice import can_use_gpu, open_backend
+from visionbridge.runtime.backends.self_check import run_probes
+from visionbridge.runtime.backends.table import BACKENDS
+from visionbridge.runtime.media.folders import find_images
+from visionbridge.runtime.media.images import ImageInput, listed
+from visionbridge.runtime.media.synthetic import scene
 
 # By the name that each is imported under.
 _PACKAGES = "torch", "transformers", "peft", "timm", "onnxruntime", "tensorrt", "tensorrt_rtx"
@@ -137,7 +138,7 @@ def _precisions(bundle: Bundle, precision: str | Sequence[str]) -> Sequence[str]
 def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Backend:
     """As `Encoder.load` would, but a CPU simulates a precision that it cannot run."""
     on_cpu = backend == "cpu" or (backend == "auto" and not device and not can_use_gpu())
-    if precision == "auto" or not on_cpu or parse_precision(precision) in PRECISIONS_BY_BACKEND["cpu"]:
+    if precision == "auto" or not on_cpu or parse_precision(precision) in BACKENDS["cpu"].precisions:
         return open_backend(bundle, backend, precision, device)
     wanted = parse_precision(precision)
     require(f"Simulating {wanted} on the CPU", "export")
@@ -152,7 +153,7 @@ def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapp
         raise UnavailableError(
             f"Comparing with PyTorch needs {', '.join(lacking)}. {instead} Otherwise run: {install_line('export')}"
         )
-    from visionbridge.export.models import load_source
+    from visionbridge.export.sources.models import load_source
 
     try:
         return load_source(bundle, model, processor, trust, parts)

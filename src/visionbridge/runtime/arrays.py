@@ -1,4 +1,4 @@
-"""Moves arrays between numpy, CuPy and torch, none of which but numpy it imports."""
+"""Moves arrays between numpy, CuPy and torch. It uses the last two only if the caller has imported them."""
 
 import sys
 from typing import Any
@@ -25,7 +25,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def like(array: Array, model: Any) -> Any:
-    """`array` in the library and on the device of `model`. Rows on a GPU do not pass through the host."""
+    """`array` in the library and on the device of `model`. Embeddings on a GPU do not pass through the host."""
     if is_torch(model):
         torch = sys.modules["torch"]
         return (torch.from_dlpack(array) if _is_cupy(array) else torch.as_tensor(array)).to(model.device)
@@ -35,13 +35,13 @@ def like(array: Array, model: Any) -> Any:
     return to_numpy(array)
 
 
-def rows_like(rows: Array, model: Any) -> Any:
-    """The same, and in the dtype of `model`."""
-    rows = like(rows, model)
+def embeddings_like(embeddings: Array, model: Any) -> Any:
+    """As `like`, and also in the dtype of `model`."""
+    embeddings = like(embeddings, model)
     with np.errstate(over="ignore"):
-        cast = rows.to(model.dtype) if is_torch(rows) else rows.astype(model.dtype, copy=False)
+        cast = embeddings.to(model.dtype) if is_torch(embeddings) else embeddings.astype(model.dtype, copy=False)
     if str(model.dtype).removeprefix("torch.") == "float16" and not abs(cast).max() < float("inf"):
-        raise VisionBridgeError("The image's rows overflow float16. Run the LLM in bfloat16 or float32.")
+        raise VisionBridgeError("The image's embeddings overflow float16. Run the LLM in bfloat16 or float32.")
     return cast
 
 

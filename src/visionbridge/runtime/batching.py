@@ -5,18 +5,54 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from visionbridge.bundle.batches import Batch
+from visionbridge.geometry.plans import PreprocessingPlan
+from visionbridge.geometry.rule import Rule
 from visionbridge.runtime.features import Array
 
 T = TypeVar("T")
 R = TypeVar("R")
 _BYTES_IN_FLIGHT = 2**30  # about eight photos of 12 megapixels, or two of 48
 _WORTH_A_THREAD = 2**19  # bytes: a thumbnail takes less time than handing it over does
+
+
+class BatchKey(NamedTuple):
+    """What the items of one batch must have in common, since they share the graph's other inputs."""
+
+    grid: tuple[int, int] | None = None
+    """A picture's rows and columns of merged patches. None for a tile."""
+    instruction: tuple[int, ...] | None = None
+
+    def batch(self, rule: Rule, items: Array) -> Batch:
+        tables = dict(_grid_tables(rule, *self.grid)) if self.grid else {}
+        if self.instruction is not None:
+            tables["instruction"] = np.array(self.instruction, np.int32)
+        return Batch(items, tables)
+
+
+@lru_cache(maxsize=64)
+def _grid_tables(rule: Rule, rows: int, columns: int) -> dict[str, np.ndarray]:
+    return rule.tables(rows, columns)
+
+
+def split_items(
+    plan: PreprocessingPlan, tiles: Array, instruction: tuple[int, ...] | None
+) -> list[tuple[BatchKey, Array]]:
+    """One image's tiles as items for the tower: all of its tiles under one key, or each picture under its own."""
+    if not plan.native:
+        return [(BatchKey(None, instruction), tiles)]
+    pieces, start = [], 0
+    for cut in plan.cuts:
+        end = start + cut.rows * cut.columns
+        pieces.append((BatchKey((cut.rows, cut.columns), instruction), tiles[None, start:end]))
+        start = end
+    return pieces
 
 
 def windows(items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
@@ -35,7 +71,7 @@ def windows(items: Iterable[T], weight: Callable[[T], float], limit: float) -> I
 
 
 def even_slices(count: int, limit: int) -> list[slice]:
-    """The fewest slices of at most `limit`, all about as long, since a short remainder wastes a whole pass."""
+    """The fewest slices of at most `limit`, all about as long, since a short remainder wastes a whole batch."""
     parts = -(-count // limit)
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 

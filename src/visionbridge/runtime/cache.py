@@ -1,4 +1,4 @@
-"""Recent images' rows, keyed by content and bounded in bytes."""
+"""Recent images' embeddings, keyed by content and bounded in bytes."""
 
 import threading
 from collections import OrderedDict

@@ -1,9 +1,9 @@
-"""`Encoder`: images in, rows out."""
+"""`Encoder`: images in, embeddings out."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import count, islice
-from typing import Any, Self
+from itertools import islice
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -12,19 +12,22 @@ from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.identity import tower_id
 from visionbridge.bundle.manifest import Precision
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.backends import Backend, open_backend
-from visionbridge.runtime.bridge import Bridge
+from visionbridge.runtime.arguments import Arguments
+from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.backends.choice import open_backend
+from visionbridge.runtime.backends.table import BackendName, PrecisionName
 from visionbridge.runtime.cache import FeatureCache
 from visionbridge.runtime.features import Array, ImageFeatures
-from visionbridge.runtime.images import ImageInput, ImageSource, listed
-from visionbridge.runtime.jobs import Job
-from visionbridge.runtime.passes import run_jobs
+from visionbridge.runtime.media.images import ImageInput
+from visionbridge.runtime.pipeline import encode_requests
+from visionbridge.runtime.prompting.bridge import Bridge
+from visionbridge.runtime.requests import ImageRequest, ReductionName
 
 DEFAULT_CACHE_BYTES = 256 * 2**20
 
 
 class Encoder(Bridge):
-    """A bundle's tower, loaded on one backend. Any number of threads may share it."""
+    """A bundle's tower, loaded on one backend. Make one with `Encoder.load`. Any number of threads may share it."""
 
     def __init__(self, bundle: Bundle, backend: Backend, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         if cache_bytes < 0:
@@ -32,25 +35,33 @@ class Encoder(Bridge):
         super().__init__(bundle)
         self.tower, self.gpu = backend, backend.gpu
         self._cache = FeatureCache(cache_bytes)
-        self._settings: tuple[Any, ...] | None = None
+        self._settings: tuple[object, ...] | None = None
 
     @classmethod
     def load(
         cls,
         bundle: PathLike,
-        backend: str = "auto",
-        precision: str = "auto",
+        backend: BackendName = "auto",
+        precision: PrecisionName = "auto",
         device: int = 0,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         gpu_jpeg: bool = True,
         threads: int | None = None,
-    ) -> "Encoder":
-        """Open a bundle on `cpu`, `cuda` or `tensorrt`; `auto` takes the fastest that works.
+    ) -> Self:
+        """Load a bundle's tower. Once this returns, the bundle's folder is not read again.
 
-        A backend or precision that is named runs, or this raises. `device` is the GPU's index, and `cache_bytes=0`
-        turns the cache off. `gpu_jpeg=False` keeps JPEG decoding on the CPU even where nvImageCodec passes its check.
-        `threads` is for the tower on a CPU, and for decoding; by default it is the cores that the process may use.
-        Once this returns, the folder is not read again.
+        Args:
+            bundle: The folder that export wrote.
+            backend: `auto` takes the fastest that works here. One that is named runs, or this raises.
+            precision: `auto` is FP32 on a CPU and, if the bundle has it, FP16 on a GPU.
+            device: The GPU's index.
+            cache_bytes: Room for recent images' embeddings. 0 turns the cache off.
+            gpu_jpeg: False keeps JPEG decoding on the CPU, even where nvImageCodec passes its check.
+            threads: For decoding, and for the tower on a CPU. By default, the cores that the process may use.
+
+        Raises:
+            GateError: The backend does not reproduce the embeddings that PyTorch gave at export.
+            VisionBridgeError: The bundle is damaged, or this machine cannot run what was named.
         """
         opened = Bundle.open(bundle)
         encoder = cls(opened, open_backend(opened, backend, precision, device, gpu_jpeg, threads), cache_bytes)
@@ -81,14 +92,38 @@ class Encoder(Bridge):
 
     @property
     def backend(self) -> str:
+        """The name of the backend that runs the tower."""
         return self.tower.name
 
     @property
     def precision(self) -> Precision:
+        """The precision that the tower computes in. Embeddings are returned in float32 all the same."""
         return self.tower.precision
 
     def __repr__(self) -> str:
         return f"Encoder({str(self.bundle.folder)!r}, backend={self.backend!r}, precision={self.precision!r})"
+
+    @overload
+    def encode(  # type: ignore[overload-overlap]  # a path is also a sequence of strings
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        on_device: bool = False,
+        *,
+        max_tokens: int | None = None,
+        reduction: ReductionName = "resize",
+        prompt: str | Sequence[str] | None = None,
+    ) -> list[ImageFeatures]: ...
+
+    @overload
+    def encode(
+        self,
+        images: Iterable[Sequence[ImageInput]],
+        on_device: bool = False,
+        *,
+        max_tokens: int | None = None,
+        reduction: ReductionName = "resize",
+        prompt: str | Sequence[str] | None = None,
+    ) -> list[list[ImageFeatures]]: ...
 
     def encode(
         self,
@@ -96,70 +131,63 @@ class Encoder(Bridge):
         on_device: bool = False,
         *,
         max_tokens: int | None = None,
-        reduction: str = "resize",
+        reduction: ReductionName = "resize",
         prompt: str | Sequence[str] | None = None,
-    ) -> list[Any]:
-        """One `ImageFeatures` for each path, file's bytes, PIL image or `[height, width, 3]` uint8 array.
+    ) -> list[ImageFeatures] | list[list[ImageFeatures]]:
+        """Turn images into embeddings for the LLM.
 
-        Given a list of images for each prompt, it returns a list for each. With `on_device`, the rows stay where the
-        backend made them, as an array that offers DLPack. `max_tokens` bounds each image's rows by a `reduction`:
-        `resize`, `average`, `max` or `select`. `prompt` is for a tower that reads it: one text, or one for each entry.
+        Args:
+            images: Paths, files' bytes, PIL images or `[height, width, 3]` uint8 RGB arrays; or a list of them for
+                each prompt.
+            on_device: Leave the embeddings where the backend made them. On a GPU they are then CuPy arrays.
+            max_tokens: The most embeddings that one image may have.
+            reduction: How `max_tokens` is met.
+            prompt: For a tower that reads the question, as InstructBLIP's does: one text, or one for each entry.
+
+        Returns:
+            One `ImageFeatures` for each image, nested as `images` is. The caller owns their arrays.
+
+        Raises:
+            VisionBridgeError: An image cannot be read or cannot meet `max_tokens`, or the tower failed. The message
+                names the image.
         """
-        entries: Any = listed(images)  # type: ignore[arg-type]
-        sizes: list[int | None] = []
-        if prompt is not None and not isinstance(prompt, str):
-            entries = _one_for_each(entries, len(prompt))
-        self.options(max_tokens, reduction, "")
-        numbers = count()
+        self.options(max_tokens, reduction, "")  # bad options are refused even if there are no images
+        arguments = Arguments(images, prompt, self.manifest, partial(self.options, max_tokens, reduction))
+        return arguments.regrouped(self.run(arguments.requests(), on_device))
 
-        def jobs() -> Iterator[Job]:
-            for index, entry in enumerate(entries):
-                nested = isinstance(entry, list | tuple)
-                group: Any = entry if nested else [entry]
-                sizes.append(len(group) if nested else None)
-                text = prompt if prompt is None or isinstance(prompt, str) else prompt[index]
-                for image in group:
-                    options = self.options(max_tokens, reduction, text, len(group) > 1)
-                    yield Job(ImageSource.read(image, f"image {next(numbers)}"), self.manifest, options)
-
-        remaining = iter(self.run(jobs(), on_device))
-        return [next(remaining) if size is None else list(islice(remaining, size)) for size in sizes]
-
-    def run(self, jobs: Iterable[Job], on_device: bool = False) -> list[ImageFeatures]:
+    def run(self, requests: Iterable[ImageRequest], on_device: bool = False) -> list[ImageFeatures]:
         """`encode`, for images that each have options of their own."""
         cache = self._cache
-        looked_up: list[tuple[Hashable | None, ImageFeatures | None]] = []
+        with self.tower.session() as session:
+            features, to_store = encode_requests(session, requests, cache, on_device)
+        for key, image in to_store.items():
+            cache.put(key, image)
+        return features
 
-        def misses() -> Iterator[Job]:
-            for job in jobs:
-                key = job.key if cache.capacity else None
-                looked_up.append((key, cached := key and cache.get(key)))
-                if cached is None:
-                    yield job
-
-        with self.tower.lane() as lane:
-            encoded, copy = run_jobs(lane, misses()), partial(lane.copy, on_device=on_device)
-            keys = [key for key, cached in looked_up if cached is None]
-            new = cache.admitted(zip(keys, encoded, strict=True))
-            new = {key: features.copied(partial(lane.copy, on_device=True)) for key, features in new.items()}
-            fresh = iter(encoded if on_device else [features.copied(copy) for features in encoded])
-            results = [next(fresh) if cached is None else cached.copied(copy) for _, cached in looked_up]
-        for key, features in new.items():  # only now are the copies complete, for another lane to read
-            cache.put(key, features)
-        return results
-
-    def run_each(self, groups: Sequence[Sequence[Job]]) -> list[list[ImageFeatures] | VisionBridgeError]:
-        """Several callers' images in one call, in which a bad one fails only its own group."""
+    def run_each(self, groups: Sequence[Sequence[ImageRequest]]) -> list[list[ImageFeatures] | Exception]:
+        """Several callers' images in one call. A group that fails gets its error, and the others their embeddings."""
         try:
-            found = iter(self.run([job for group in groups for job in group]))
-        except VisionBridgeError as error:
-            if len(groups) == 1:
-                return [error.with_traceback(None)]
-            return self.run_each(groups[: len(groups) // 2]) + self.run_each(groups[len(groups) // 2 :])
+            found = iter(self.run([request for group in groups for request in group]))
+        except Exception as error:
+            if len(groups) > 1:
+                return self.run_each(groups[: len(groups) // 2]) + self.run_each(groups[len(groups) // 2 :])
+            # A traceback would keep the images alive, and only an unexpected error needs one.
+            return [error.with_traceback(None) if isinstance(error, VisionBridgeError) else error]
         return [list(islice(found, len(group))) for group in groups]
 
     def project(self, features: np.ndarray, on_device: bool = False) -> Array:
-        """Run a projector that was exported alone: `[batch, tokens, vision_dim]` to `[batch, tokens, llm_dim]`."""
+        """Run a projector that was exported alone.
+
+        Args:
+            features: Your vision encoder's output, `[batch, tokens, vision_dim]`.
+            on_device: As in `encode`.
+
+        Returns:
+            `[batch, tokens, llm_dim]`, float32.
+
+        Raises:
+            VisionBridgeError: The bundle takes images, or `features` has another shape or is not floating-point.
+        """
         if self.manifest.geometry is not None:
             raise VisionBridgeError("This bundle takes images, not a vision encoder's features. Call `encode`.")
         features, width = np.asarray(features), self.manifest.inputs[0].shape[-1]
@@ -169,17 +197,6 @@ class Encoder(Bridge):
                 f"{list(features.shape)}."
             )
         return self.tower.run(Batch(np.ascontiguousarray(features, np.float32)), on_device)
-
-
-def _one_for_each(entries: Iterable[Any], prompts: int) -> Iterator[Any]:
-    """Without gathering them first, since an iterator may give the same image again with other pixels."""
-    found = len(entries) if isinstance(entries, Sized) else 0
-    if not found or found == prompts:
-        for found, entry in enumerate(entries, 1):
-            if found <= prompts:
-                yield entry
-    if found != prompts:
-        raise VisionBridgeError(f"There are {prompts} prompts for {found} images or lists of images.")
 
 
 def _load_again(kind: type[Encoder], settings: tuple[Any, ...], tower: str) -> Encoder:

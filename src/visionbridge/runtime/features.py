@@ -2,29 +2,31 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from visionbridge.errors import VisionBridgeError
 
-Array = Any
-"""A numpy array, or its CuPy twin on a GPU."""
+Array = np.ndarray
+"""A numpy array or, on a GPU, a CuPy array, which has the same interface."""
 
 
 @dataclass(frozen=True, eq=False)
 class ImageFeatures:
+    """One image's embeddings, and what a prompt needs to know about them."""
+
     embeddings: Array
     """`[tokens, hidden]`, float32. The caller owns it: nothing else reads or overwrites it."""
     grid: tuple[int, int] = (0, 0)
     """The rows and columns of tiles before the last, which is the whole image, or (0, 0) if it was not split. For a
-    tower that gives a token for each cell of the image, the rows and columns of tokens."""
+    tower that gives a token for each merged patch, the rows and columns of tokens."""
     deepstack: Array | None = None
     """`[layers, tokens, hidden]`, which the LLM adds to its hidden states after its first layers."""
     kept: np.ndarray | None = None
     """If tokens were selected from a grid of them, the index that each had."""
     prompt: str | None = None
-    """The text that the rows were made for, by a tower that reads it."""
+    """The question that the embeddings were made for, by a tower that reads it."""
     tower: str | None = None
     """Identifies the weights that made it, in any precision. None if that is not known, and then it is not checked."""
 
@@ -45,7 +47,7 @@ Features = ImageFeatures | Sequence[ImageFeatures] | Sequence[Sequence[ImageFeat
 def flatten(features: Features) -> tuple[list[ImageFeatures], list[list[ImageFeatures]] | None]:
     """Every image in order, and each prompt's own if they were given that way."""
     if getattr(features, "ndim", None) == 3:
-        return [ImageFeatures(rows) for rows in features], None  # type: ignore[union-attr]
+        return [ImageFeatures(item) for item in cast(Array, features)], None
     items = [features] if isinstance(features, ImageFeatures) else list(features)
     groups = [list(item) for item in items if isinstance(item, list | tuple)]
     nested = bool(groups) and len(groups) == len(items)
@@ -58,7 +60,7 @@ def flatten(features: Features) -> tuple[list[ImageFeatures], list[list[ImageFea
     return images, groups if nested else None
 
 
-def deal(features: Features, counts: list[int], marker: str | None) -> list[list[ImageFeatures]]:
+def images_by_prompt(features: Features, counts: list[int], marker: str | None) -> list[list[ImageFeatures]]:
     """The images of each prompt, from how many markers each has. With no `marker`, prompts need not have any."""
     images, groups = flatten(features)
     if marker is None and not any(counts):

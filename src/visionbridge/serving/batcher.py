@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime import Encoder, ImageFeatures
 from visionbridge.serving.costs import Part
@@ -89,7 +90,7 @@ class Batcher:
             if self._is_closed:
                 return False
         tokens = sum(ticket.part.tokens for ticket in batch)
-        self._observe(sum(len(ticket.part.jobs) for ticket in batch), tokens)
+        self._observe(sum(len(ticket.part.requests) for ticket in batch), tokens)
         outcomes = self._encode(batch)
         if self._queue_of(batch[0].part) is self._oversized:
             with self._changed:
@@ -108,13 +109,12 @@ class Batcher:
         return batch
 
     def _encode(self, batch: Sequence[Ticket]) -> Sequence[Outcome]:
-        try:
-            return self._encoder.run_each([ticket.part.jobs for ticket in batch])
-        except Exception as error:  # a worker must outlive any request
-            if len(batch) > 1:
-                return [outcome for ticket in batch for outcome in self._encode([ticket])]
-            log.exception("A request failed")
-            return [error.with_traceback(None)]
+        outcomes = self._encoder.run_each([ticket.part.requests for ticket in batch])
+        for error in outcomes:
+            if isinstance(error, Exception) and not isinstance(error, VisionBridgeError):
+                log.error("A request failed", exc_info=error)
+                error.__traceback__ = None  # it would keep the request's images alive
+        return outcomes
 
 
 def _deliver(batch: Sequence[Ticket], outcomes: Sequence[Outcome]) -> None:

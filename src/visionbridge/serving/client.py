@@ -9,8 +9,8 @@ from typing import Any, Self
 from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime.features import ImageFeatures
-from visionbridge.runtime.images import ImageInput, ImageSource, listed
-from visionbridge.runtime.storage import load_features
+from visionbridge.runtime.media.images import ImageInput, ImageSource, listed
+from visionbridge.runtime.storage.files import load_features
 
 require("The client", "client")
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from visionbridge.runtime.jobs import Job
+from visionbridge.runtime.requests import ImageRequest
 
-# The tower's output, the request's own copy of it, and what arranging or pooling makes in between.
+# The tower's output, the request's own copy of it, and what postprocessing makes in between.
 _COPIES_WHILE_ENCODING = 2
 
 
@@ -13,7 +13,7 @@ _COPIES_WHILE_ENCODING = 2
 class Part:
     """Consecutive images of one request, which go into one call of the encoder."""
 
-    jobs: list[Job]
+    requests: list[ImageRequest]
     tokens: int
     memory: int
     """What they take while they are being encoded."""
@@ -30,16 +30,16 @@ class Work:
         return self.reply_bytes + max(part.memory for part in self.parts)
 
 
-def plan_work(jobs: Sequence[Job], part_tokens: int, part_memory: int) -> Work:
+def plan_work(requests: Sequence[ImageRequest], part_tokens: int, part_memory: int) -> Work:
     """A part is within both limits, or is one image. Raises for an image whose header is bad."""
-    manifest, parts, reply_tokens = jobs[0].manifest, list[Part](), 0
+    manifest, parts, reply_tokens = requests[0].manifest, list[Part](), 0
     token_bytes = 4 * manifest.hidden_size * (1 + manifest.deepstack)
-    for job in jobs:
-        tokens = job.tokens()
-        reply_tokens += min(tokens, job.options.max_tokens or tokens)
-        part = Part([job], tokens, job.preparing_bytes() + _COPIES_WHILE_ENCODING * tokens * token_bytes)
+    for request in requests:
+        tokens = request.tokens()
+        reply_tokens += min(tokens, request.options.max_tokens or tokens)
+        part = Part([request], tokens, request.preparing_bytes() + _COPIES_WHILE_ENCODING * tokens * token_bytes)
         if parts and parts[-1].tokens + tokens <= part_tokens and parts[-1].memory + part.memory <= part_memory:
             last = parts.pop()
-            part = Part([*last.jobs, job], last.tokens + tokens, last.memory + part.memory)
+            part = Part([*last.requests, request], last.tokens + tokens, last.memory + part.memory)
         parts.append(part)
     return Work(parts, reply_tokens * token_bytes)

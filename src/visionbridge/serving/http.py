@@ -13,21 +13,33 @@ from typing import Any
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.types import Receive, Scope, Send
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from visionbridge import __version__
 from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime import Encoder
-from visionbridge.serving.replies import MEDIA_TYPE, SEND_SECONDS, Deferred, refusal
+from visionbridge.serving.replies import MEDIA_TYPE, SEND_SECONDS, refusal
 from visionbridge.serving.requests import SETTINGS, Refusal
 from visionbridge.serving.service import Limits, Service
 
 _ROUTE = "/v1/encode"
 _GRACE_SECONDS, _LAST_CALL_SECONDS = 20, 3  # within the 30 that orchestrators allow after SIGTERM
+_ONLY_POST = JSONResponse({"detail": "Method Not Allowed"}, 405, {"Allow": "POST"})
 _BINARY = {"type": "string", "format": "binary"}
 _FILES = {"type": "object", "properties": {"images": {"type": "array", "items": _BINARY}}}
-_ENCODE = {
+_REPLIES = {
+    "200": {"description": "safetensors, with `0`, `1` and so on for the images", "content": {MEDIA_TYPE: {}}},
+    "400": {"description": "An image or a setting is bad"},
+    "401": {"description": "The API key is missing or wrong"},
+    "408": {"description": "The body came too slowly"},
+    "413": {"description": "The request has too many images, or needs too much memory"},
+    "429": {"description": "The service is full"},
+}
+_ENCODE_SCHEMA = {
+    "summary": "Encode images",
+    "operationId": "encode_v1_encode_post",
     "parameters": [
         {"name": name, "in": "query", "description": text, "schema": {"type": kind}}
         for name, (kind, text) in SETTINGS.items()
@@ -36,26 +48,25 @@ _ENCODE = {
         "required": True,
         "content": {MEDIA_TYPE: {"schema": _BINARY}, "multipart/form-data": {"schema": _FILES}},
     },
-}
-_REPLIES: dict[int | str, dict[str, Any]] = {
-    200: {"description": "safetensors, with `0`, `1` and so on for the images", "content": {MEDIA_TYPE: {}}},
-    400: {"description": "An image or a setting is bad"},
-    401: {"description": "The API key is missing or wrong"},
-    408: {"description": "The body came too slowly"},
-    413: {"description": "The request has too many images, or needs too much memory"},
-    429: {"description": "The service is full"},
+    "responses": _REPLIES,
 }
 
 
 class App:
-    """An ASGI application. Requests to encode go past FastAPI, whose layers cost a quarter of what the server adds."""
+    """An ASGI application. It serves `/v1/encode` itself, since FastAPI's layers would add a third to its overhead."""
 
     def __init__(self, service: Service) -> None:
         self.service, self._others = service, _other_routes(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_encoding = scope["type"] == "http" and (scope["method"], scope["path"]) == ("POST", _ROUTE)
-        await (self.service if is_encoding else self._others)(scope, receive, send)
+        app: ASGIApp = self._others
+        # A host may mount the application under a prefix.
+        if scope["type"] == "http" and _ROUTE in (
+            scope["path"],
+            scope["path"].removeprefix(scope.get("root_path", "")),
+        ):
+            app = self.service if scope["method"] == "POST" else _ONLY_POST
+        await app(scope, receive, send)
 
 
 def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | None = None) -> App:
@@ -74,10 +85,6 @@ def _other_routes(service: Service) -> FastAPI:
     app = FastAPI(title="visionbridge", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
     app.add_exception_handler(Refusal, lambda _, error: refusal(error, encoder.bundle.folder))
 
-    @app.post(_ROUTE, summary="Encode images", response_class=Response, responses=_REPLIES, openapi_extra=_ENCODE)
-    async def encode() -> Response:  # for the schema, and for a host that mounts the application under a prefix
-        return Deferred(service)
-
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok", "backend": encoder.backend, "precision": encoder.precision}
@@ -86,6 +93,11 @@ def _other_routes(service: Service) -> FastAPI:
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    def schema() -> dict[str, Any]:
+        generated = FastAPI.openapi(app)
+        return generated | {"paths": {_ROUTE: {"post": _ENCODE_SCHEMA}, **generated["paths"]}}
+
+    app.openapi = schema  # type: ignore[method-assign]  # FastAPI's documented way to extend it
     return app
 
 

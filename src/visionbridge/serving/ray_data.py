@@ -14,9 +14,10 @@ from visionbridge.bundle.writing import remove_abandoned, write_file
 from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, Encoder
-from visionbridge.runtime.folders import find_images
-from visionbridge.runtime.jobs import Options
-from visionbridge.runtime.saving import NothingReadError, encode_to_file, name_of
+from visionbridge.runtime.backends.table import BackendName, PrecisionName
+from visionbridge.runtime.media.folders import find_images
+from visionbridge.runtime.requests import Options
+from visionbridge.runtime.storage.bulk import NothingReadError, encode_to_file, name_of
 
 UNREADABLE = "unreadable.json"
 
@@ -50,8 +51,8 @@ def encode_folder(
     folder: PathLike,
     out: PathLike,
     workers: int = 1,
-    backend: str = "auto",
-    precision: str = "auto",
+    backend: BackendName = "auto",
+    precision: PrecisionName = "auto",
     *,
     shard_images: int = 256,
     cpus: float = 1,
@@ -61,7 +62,7 @@ def encode_folder(
     prompt: str | None = None,
     threads: int | None = None,
 ) -> Summary:
-    """Rows are named by each image's path within `folder`. Every node must see all three paths."""
+    """Embeddings are named by each image's path within `folder`. Every node must see all three paths."""
     require("Ray Data", "ray")
     import ray
 

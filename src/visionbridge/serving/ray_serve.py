@@ -16,6 +16,7 @@ from starlette.requests import Request  # noqa: E402
 from starlette.responses import JSONResponse, Response  # noqa: E402
 
 from visionbridge.runtime import Encoder, ImageFeatures  # noqa: E402
+from visionbridge.runtime.backends.table import BackendName, PrecisionName  # noqa: E402
 from visionbridge.serving.replies import Deferred  # noqa: E402
 from visionbridge.serving.service import Limits, Service  # noqa: E402
 
@@ -37,8 +38,8 @@ class Replica:
 def deployment(
     bundle: PathLike,
     replicas: int | str = 1,
-    backend: str = "auto",
-    precision: str = "auto",
+    backend: BackendName = "auto",
+    precision: PrecisionName = "auto",
     *,
     cpus: float = 1,
     gpus: float = 0,

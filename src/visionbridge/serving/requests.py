@@ -1,4 +1,4 @@
-"""From the parts of an HTTP request to jobs. Nothing that a client sends is ever taken as a path or a URL."""
+"""From the parts of an HTTP request to image requests. Nothing that a client sends is ever taken as a path or a URL."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,14 @@ from python_multipart.multipart import parse_options_header
 
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime import Bridge
-from visionbridge.runtime.images import ImageSource
-from visionbridge.runtime.jobs import Job
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.requests import ImageRequest
 
 MOST_IMAGES = 64
 SETTINGS = {
     "max_tokens": ("integer", "The most tokens that one image may have."),
     "reduction": ("string", "How max_tokens is met: resize, average, max or select."),
-    "prompt": ("string", "For a model whose rows depend on it."),
+    "prompt": ("string", "For a model whose embeddings depend on it."),
     "together": ("boolean", "The images share one prompt, which changes some models' tiling."),
 }
 
@@ -26,7 +26,7 @@ class Refusal(VisionBridgeError):
         self.status = status
 
 
-def jobs_of(bridge: Bridge, content_type: str, body: bytes, query: Mapping[str, str]) -> list[Job]:
+def image_requests(bridge: Bridge, content_type: str, body: bytes, query: Mapping[str, str]) -> list[ImageRequest]:
     images, settings = [body], dict(query)
     if content_type.lower().startswith("multipart/"):
         images, fields = _parts(content_type, body)
@@ -48,7 +48,10 @@ def jobs_of(bridge: Bridge, content_type: str, body: bytes, query: Mapping[str, 
         settings.get("prompt"),
         together == "true" and len(images) > 1,
     )
-    return [Job(ImageSource(f"image {index}", image), bridge.manifest, options) for index, image in enumerate(images)]
+    return [
+        ImageRequest(ImageSource(f"image {index}", image), bridge.manifest, options)
+        for index, image in enumerate(images)
+    ]
 
 
 def _parts(content_type: str, body: bytes) -> tuple[list[bytes], dict[str, str]]:

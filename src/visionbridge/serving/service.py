@@ -13,15 +13,15 @@ from starlette.types import Receive, Scope, Send
 
 from visionbridge.errors import BackendError, VisionBridgeError
 from visionbridge.runtime import Encoder, ImageFeatures
-from visionbridge.runtime.jobs import geometry_of
-from visionbridge.runtime.saving import describe_rows, usual_tokens
-from visionbridge.runtime.storage import file_parts
+from visionbridge.runtime.requests import geometry_of
+from visionbridge.runtime.storage.bulk import file_metadata, usual_tokens
+from visionbridge.runtime.storage.files import file_parts
 from visionbridge.serving.batcher import Batcher
 from visionbridge.serving.budget import Budget, Share
 from visionbridge.serving.costs import Part, Work, plan_work
 from visionbridge.serving.metrics import Metrics
 from visionbridge.serving.replies import refusal, send_file
-from visionbridge.serving.requests import Refusal, jobs_of
+from visionbridge.serving.requests import Refusal, image_requests
 
 T = TypeVar("T")
 _BODY_SECONDS, _WAITING_SECONDS, _PATIENCE_SECONDS = 60, 60, 0.1
@@ -48,7 +48,7 @@ class Limits:
 class Service:
     def __init__(self, encoder: Encoder, limits: Limits, api_key: str | None, loopback_only: bool = False) -> None:
         geometry_of(encoder.manifest)
-        self.encoder, self._limits, self._metadata = encoder, limits, describe_rows(encoder)
+        self.encoder, self._limits, self._metadata = encoder, limits, file_metadata(encoder)
         self._key, self._loopback_only = api_key.encode() if api_key else None, loopback_only
         self._memory = Budget(limits.max_memory)
         # Bodies alone must not fill the memory, or none of their requests could start.
@@ -125,8 +125,8 @@ class Service:
         query = request.query_params if request.scope["query_string"] else {}
 
         def plan() -> Work:
-            jobs = jobs_of(self.encoder, request.headers.get("content-type", ""), body, query)
-            return plan_work(jobs, self._batch_tokens, int(self._memory.size * _PART_SHARE))
+            images = image_requests(self.encoder, request.headers.get("content-type", ""), body, query)
+            return plan_work(images, self._batch_tokens, int(self._memory.size * _PART_SHARE))
 
         return plan() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(plan)
 

@@ -10,7 +10,8 @@ from visionbridge.bundle.manifest import MANIFEST, Precision, Tensor, parse_prec
 from visionbridge.bundle.writing import naming_failure, swap, workplace
 from visionbridge.engines.loading import build_command
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.backends.choice import check_backend
+from visionbridge.runtime.backends.choice import parse_backend
+from visionbridge.runtime.backends.table import BACKENDS
 from visionbridge.serving.triton_edits import MODEL, config_text, is_ours, keep_users_files
 
 _TYPES = {"uint8": "UINT8", "int32": "INT32", "float32": "FP32"}
@@ -32,7 +33,7 @@ def write_repository(
         raise VisionBridgeError(f"A model's name may have only letters, digits, and _ . or -, not {name!r}.")
     if tower not in ("onnx", "tensorrt", "none"):
         raise VisionBridgeError(f"Unknown tower {tower!r}. Choose from: onnx, tensorrt, none.")
-    check_backend(backend)
+    parse_backend(backend)
     wanted = None if precision == "auto" else parse_precision(precision)
     opened.variant(wanted or "fp32")
     models = {}
@@ -78,7 +79,7 @@ def _whole(bundle: Bundle, max_batch: int, backend: str, precision: str) -> dict
         _port("output", "grid", "INT32", [2]),
         *[_port("output", "deepstack", "FP32", [manifest.deepstack, "tokens", manifest.hidden_size])]
         * bool(manifest.deepstack),
-        *["instance_group { kind: KIND_CPU }"] * (backend == "cpu"),
+        *["instance_group { kind: KIND_CPU }"] * (backend in BACKENDS and not BACKENDS[backend].needs_nvidia),
         f'parameters {{ key: "backend" value {{ string_value: "{backend}" }} }}',
         f'parameters {{ key: "precision" value {{ string_value: "{precision}" }} }}',
     ]

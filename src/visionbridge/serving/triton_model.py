@@ -9,8 +9,8 @@ import triton_python_backend_utils as triton
 
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Encoder, ImageFeatures
-from visionbridge.runtime.images import ImageSource
-from visionbridge.runtime.jobs import Job
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.requests import ImageRequest
 from visionbridge.serving.messages import for_client, is_our_fault
 
 
@@ -27,31 +27,33 @@ class TritonPythonModel:
         )
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        asked = list(map(self._jobs, requests))
-        results = iter(self._encoder.run_each([jobs for jobs in asked if isinstance(jobs, list)]))
+        asked = list(map(self._images_of, requests))
+        results = iter(self._encoder.run_each([found for found in asked if isinstance(found, list)]))
         folder = self._encoder.bundle.folder
-        return [_response(next(results) if isinstance(jobs, list) else jobs, folder) for jobs in asked]
+        return [_response(next(results) if isinstance(found, list) else found, folder) for found in asked]
 
-    def _jobs(self, request: Any) -> list[Job] | VisionBridgeError:
+    def _images_of(self, request: Any) -> list[ImageRequest] | VisionBridgeError:
         def column(name: str) -> list[Any]:
             tensor = triton.get_input_tensor_by_name(request, name)
             return [None] * len(images) if tensor is None else tensor.as_numpy().ravel().tolist()
 
         images = triton.get_input_tensor_by_name(request, "image").as_numpy().ravel().tolist()
-        jobs: list[Job] = []
+        found: list[ImageRequest] = []
         try:
             for image, budget, prompt in zip(images, column("max_tokens"), column("prompt"), strict=True):
                 options = self._encoder.options(budget, "resize", None if prompt is None else prompt.decode())
-                jobs.append(Job(ImageSource(f"image {len(jobs)}", bytes(image)), self._encoder.manifest, options))
-                jobs[-1].tokens()  # so that what is no image at all costs the others nothing
+                found.append(
+                    ImageRequest(ImageSource(f"image {len(found)}", bytes(image)), self._encoder.manifest, options)
+                )
+                found[-1].tokens()  # so that what is no image at all costs the others nothing
         except UnicodeDecodeError:
             return VisionBridgeError("The prompt is not UTF-8.")
         except VisionBridgeError as error:
             return error
-        return jobs
+        return found
 
 
-def _response(result: list[ImageFeatures] | VisionBridgeError, bundle: Path) -> Any:
+def _response(result: list[ImageFeatures] | Exception, bundle: Path) -> Any:
     if not isinstance(result, list):
         code = triton.TritonError.INTERNAL if is_our_fault(result) else triton.TritonError.INVALID_ARG
         return triton.InferenceResponse(error=triton.TritonError(for_client(result, bundle), code))

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from visionbridge.bundle.rules import Geometry
 from visionbridge.bundle.text import Layout
-from visionbridge.export.reference import Calls
-from visionbridge.export.subject import Reader
+from visionbridge.export.checks.reference import Calls
+from visionbridge.export.sources.base import Reader
+from visionbridge.geometry import Geometry
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from visionbridge.bundle.rules import FixedSize
 from visionbridge.bundle.text import Layout
 from visionbridge.export.encoders import Normed
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import fixed_size, require_settings
+from visionbridge.geometry import FixedSize
 
 
 def geometry(processor: Any, config: Any) -> FixedSize:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import Filled
 from visionbridge.bundle.text import Layout
-from visionbridge.export import cells
+from visionbridge.export.checks.reference import Inputs
+from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings
-from visionbridge.export.reference import Inputs
+from visionbridge.geometry import Filled
 
 _BUDGETS = 70, 140, 280, 560, 1120  # the processor's
 
@@ -29,9 +29,9 @@ class Body(nn.Module):
         self.projector = model.embed_vision
 
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
-        places = cells.patch_positions(positions, self.merge)[None]
+        places = merged_patches.patch_positions(positions, self.merge)[None]
         places = torch.stack([places[..., 1], places[..., 0]], dim=-1)  # it has the column first
-        hidden = self.patches(cells.patches_of(pixels, self.patch), places, places[..., 0] < 0)
+        hidden = self.patches(merged_patches.patches_of(pixels, self.patch), places, places[..., 0] < 0)
         rotary = self.rotary(hidden, places)
         for layer in self.layers:
             hidden = layer(hidden, position_embeddings=rotary, position_ids=places)

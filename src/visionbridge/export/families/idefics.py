@@ -7,10 +7,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from visionbridge.bundle.text import Layout
+from visionbridge.export.checks.reference import Inputs
 from visionbridge.export.encoders import Layers
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import fixed_size
-from visionbridge.export.reference import Inputs
 
 _IMAGE, _FENCE = "<image>", "<fake_token_around_image>"
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import Quarters
 from visionbridge.bundle.text import Layout
-from visionbridge.export import cells
+from visionbridge.export.checks.reference import Inputs
+from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
-from visionbridge.export.reference import Inputs
+from visionbridge.geometry import Quarters
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ class Body(nn.Module):
         super().__init__()
         vision, resampler, patch = model.vision_model, model.connector.perceiver_resampler, geometry.tile[0]
         own = vision.embeddings
-        self.patches = cells.PatchEmbedding(own.patch_embedding, own.patch_embedding, patch)
+        self.patches = merged_patches.PatchEmbedding(own.patch_embedding, own.patch_embedding, patch)
         self.table, self.side = own.position_embedding, own.num_patches_per_side
         self.register_buffer("buckets", _buckets(own, max(geometry.shortest_edge, geometry.longest_edge) // patch))
         self.layers, self.norm = vision.encoder.layers, vision.post_layernorm

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import Tiles
 from visionbridge.bundle.text import Layout
+from visionbridge.export.checks.reference import Inputs, image_features
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, size_of, unsupported
-from visionbridge.export.reference import Inputs, image_features
+from visionbridge.geometry import Tiles
 
 _EDGE_LIMIT = 4096  # the processor's MAX_IMAGE_SIZE
 

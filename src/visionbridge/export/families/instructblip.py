@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from visionbridge.export.checks.reference import Inputs, image_features
 from visionbridge.export.families import blip2
-from visionbridge.export.reference import Inputs, image_features
-from visionbridge.export.subject import Reader
+from visionbridge.export.sources.base import Reader
 
 
 class Body(blip2.Body):

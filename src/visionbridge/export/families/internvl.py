@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import ClosestRatio
 from visionbridge.bundle.text import Layout
 from visionbridge.export.encoders import state_indices
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, size_of, unsupported
+from visionbridge.geometry import ClosestRatio
 
 
 class Body(nn.Module):

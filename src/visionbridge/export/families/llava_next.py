@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visionbridge.bundle.rules import BestFit
+from visionbridge.export.checks.reference import Inputs, stacked
 from visionbridge.export.families import llava
 from visionbridge.export.processors import filter_of, size_of, unsupported
-from visionbridge.export.reference import Inputs, stacked
+from visionbridge.geometry import BestFit
 
 
 class Body(llava.Body):

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from visionbridge.bundle.rules import BestFit, FixedSize
 from visionbridge.export.families import llava_next
 from visionbridge.export.processors import mean_colour, require_settings
+from visionbridge.geometry import BestFit, FixedSize
 
 
 def geometry(processor: Any, config: Any) -> BestFit:

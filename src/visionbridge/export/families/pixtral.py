@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import Box
 from visionbridge.bundle.text import Layout
-from visionbridge.export import cells
-from visionbridge.export.encoders import state_indices
+from visionbridge.export.checks.reference import Inputs, image_features
+from visionbridge.export.encoders import merged_patches, state_indices
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
-from visionbridge.export.reference import Inputs, image_features
+from visionbridge.geometry import Box
 
 
-def _block(own: Any) -> cells.RotaryBlock:
+def _block(own: Any) -> merged_patches.RotaryBlock:
     part = own.attention
     layers = part.q_proj, part.k_proj, part.v_proj, part.o_proj
-    return cells.RotaryBlock(own, (own.attention_norm, own.ffn_norm), layers, own.feed_forward, part.num_heads)
+    return merged_patches.RotaryBlock(own, (own.attention_norm, own.ffn_norm), layers, own.feed_forward, part.num_heads)
 
 
 class MergingProjector(nn.Module):
@@ -27,10 +26,10 @@ class MergingProjector(nn.Module):
         self.stands_for, self.patches, self.norm = [own], merge**2, own.norm
         # Its weights read each channel's patches side by side, and a cell has each patch's channels side by side.
         weight = own.patch_merger.merging_layer.weight.unflatten(1, (-1, merge**2)).transpose(1, 2).flatten(1)
-        self.layers = nn.Sequential(cells.linear(weight, None), own.linear_1, own.act, own.linear_2)
+        self.layers = nn.Sequential(merged_patches.linear(weight, None), own.linear_1, own.act, own.linear_2)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.layers(cells.merged(self.norm(hidden), self.patches))
+        return self.layers(merged_patches.merged(self.norm(hidden), self.patches))
 
 
 class Body(nn.Module):
@@ -39,14 +38,16 @@ class Body(nn.Module):
         vision, projector = model.vision_tower, model.multi_modal_projector
         self.merge = geometry.tile[0] // vision.patch_size
         self.chosen = state_indices(model.config.vision_feature_layer, len(vision.transformer.layers))
-        self.patches = cells.PatchEmbedding(vision.patch_conv, vision.patch_conv, geometry.tile[0])
-        self.norm, self.rotary = vision.ln_pre, cells.rotary_module(vision)
+        self.patches = merged_patches.PatchEmbedding(vision.patch_conv, vision.patch_conv, geometry.tile[0])
+        self.norm, self.rotary = vision.ln_pre, merged_patches.rotary_module(vision)
         self.blocks = nn.ModuleList(map(_block, vision.transformer.layers[: max(self.chosen)]))
         self.projector = MergingProjector(projector, self.merge) if hasattr(projector, "patch_merger") else projector
 
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
         states = [self.norm(self.patches(pixels))]
-        rotary = cells.rotary_tables(self.rotary, states[0], cells.patch_positions(positions, self.merge))
+        rotary = merged_patches.rotary_tables(
+            self.rotary, states[0], merged_patches.patch_positions(positions, self.merge)
+        )
         for block in self.blocks:
             states.append(block(states[-1], *rotary))
         return self.projector(torch.cat([states[index] for index in self.chosen], dim=-1))

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from visionbridge.bundle.rules import Area
-from visionbridge.export import cells
+from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families import qwen2_vl
+from visionbridge.geometry import Area
 
 
 class Body(qwen2_vl.Body):
@@ -18,7 +18,7 @@ class Body(qwen2_vl.Body):
 
     def forward(self, pixels: Tensor, positions: Tensor, members: Tensor, slots: Tensor) -> Tensor:  # type: ignore[override]
         hidden, rotary = self.start(pixels, positions)
-        windows = cells.Windows.of(members, slots, pixels.shape[0], self.merge**2)
+        windows = merged_patches.Windows.of(members, slots, pixels.shape[0], self.merge**2)
         for index, block in enumerate(self.blocks):
             hidden = block(hidden, *rotary, None if index in self.whole else windows)
         return self.merger(hidden)

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import Area
 from visionbridge.bundle.text import Layout
-from visionbridge.export import cells
+from visionbridge.export.checks.reference import Inputs
+from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
-from visionbridge.export.reference import Inputs
+from visionbridge.geometry import Area
 
 _RATIO_LIMIT = 200  # the processor's
 
@@ -26,14 +26,14 @@ class Merger(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.norm_first:
-            return self.mlp(cells.merged(self.norm(hidden), self.patches))
-        return self.mlp(self.norm(cells.merged(hidden, self.patches)))
+            return self.mlp(merged_patches.merged(self.norm(hidden), self.patches))
+        return self.mlp(self.norm(merged_patches.merged(hidden, self.patches)))
 
 
-def _block(own: Any) -> cells.RotaryBlock:
+def _block(own: Any) -> merged_patches.RotaryBlock:
     attention = own.attn
-    qkv = map(cells.linear, attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3))
-    return cells.RotaryBlock(own, (own.norm1, own.norm2), (*qkv, attention.proj), own.mlp, attention.num_heads)
+    qkv = map(merged_patches.linear, attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3))
+    return merged_patches.RotaryBlock(own, (own.norm1, own.norm2), (*qkv, attention.proj), own.mlp, attention.num_heads)
 
 
 class Body(nn.Module):
@@ -41,14 +41,16 @@ class Body(nn.Module):
         super().__init__()
         vision = model.visual
         self.merge = vision.spatial_merge_size
-        self.patches = cells.PatchEmbedding(vision.patch_embed, vision.patch_embed.proj, geometry.tile[0])
-        self.rotary = cells.rotary_module(vision)
+        self.patches = merged_patches.PatchEmbedding(vision.patch_embed, vision.patch_embed.proj, geometry.tile[0])
+        self.rotary = merged_patches.rotary_module(vision)
         self.blocks = nn.ModuleList(map(_block, vision.blocks))
         self.merger = Merger(vision.merger, self.merge**2)
 
     def start(self, pixels: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         hidden = self.patches(pixels)
-        return hidden, cells.rotary_tables(self.rotary, hidden, cells.patch_positions(positions, self.merge))
+        return hidden, merged_patches.rotary_tables(
+            self.rotary, hidden, merged_patches.patch_positions(positions, self.merge)
+        )
 
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
         hidden, rotary = self.start(pixels, positions)

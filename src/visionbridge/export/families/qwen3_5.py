@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from visionbridge.bundle.rules import Area
-from visionbridge.export import cells
+from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families import qwen2_vl
+from visionbridge.geometry import Area
 
 
 class Body(qwen2_vl.Body):
@@ -18,7 +18,7 @@ class Body(qwen2_vl.Body):
     def start(self, pixels: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         hidden, rotary = super().start(pixels, positions)
         # Bilinear, with the corners of the table on those of the picture.
-        patches = cells.patch_positions(positions, self.merge).float()
+        patches = merged_patches.patch_positions(positions, self.merge).float()
         places = patches * (self.side - 1) / patches[-1].clamp(min=1)
         before = places.floor()
         taps = (before, 1 - (places - before)), ((before + 1).clamp(max=self.side - 1), places - before)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visionbridge.bundle.rules import Area
 from visionbridge.export.families import qwen2_vl, qwen3_5
+from visionbridge.geometry import Area
 
 
 class Body(qwen3_5.Body):

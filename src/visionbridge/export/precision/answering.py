@@ -8,12 +8,12 @@ from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import GateResult
 from visionbridge.defaults import QUESTIONS
 from visionbridge.errors import GateError
-from visionbridge.export.answers import Examiner, LlmLoader, Tally
+from visionbridge.export.checks.answers import Examiner, LlmLoader, Tally
 from visionbridge.export.graphs.files import cpu_backend
 from visionbridge.progress import task, track
 from visionbridge.runtime import Bridge, Encoder
-from visionbridge.runtime.backends import Backend
-from visionbridge.runtime.drawings import scene
+from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.media.synthetic import scene
 
 # Every answer's logits are kept until the search ends.
 _ANSWER_TOKENS = 128

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.gates import compare_rows, token_errors
+from visionbridge.bundle.gates import compare_embeddings, token_errors
 from visionbridge.bundle.limits import LIMITS, WITH_ANSWERS, Limits, has_margin
 from visionbridge.bundle.manifest import GateResult, Precision, Quantization
 from visionbridge.errors import GateError
@@ -24,7 +24,7 @@ from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest, rank_by_harm
 from visionbridge.export.precision.smoothing import Rounded, smooth
 from visionbridge.progress import log, task, track
-from visionbridge.runtime.backends import Backend
+from visionbridge.runtime.backends.base import Backend
 
 _RANKING_TILES = 2
 # The images set aside are few, and others will be harder, so they may use only this share of the gate's allowance.
@@ -124,11 +124,11 @@ class Quantizer:
         with task(f"Trying {precision} with {total - len(layers)} of {total} layers in float"):
             model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
             tower = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision)
-            sets = [[(tower.run_whole(item), rows) for item, rows in trial] for trial in self.trials]
+            sets = [[(tower.run_batch(item), rows) for item, rows in trial] for trial in self.trials]
             errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
             margin = _UNCHECKED_MARGINS[precision] if self.answers is None else _MARGIN
             for limits in [LIMITS[f"{precision} rows"], *[WITH_ANSWERS] * (self.answers is not None)]:
-                if all(has_margin(compare_rows(pairs, precision, limits=limits), margin) for pairs in sets):
+                if all(has_margin(compare_embeddings(pairs, precision, limits=limits), margin) for pairs in sets):
                     good = self.answers is None or has_margin(self.answers(tower), _MARGIN)
                     return _Attempt(limits if good else (), errors)
         return _Attempt((), errors)

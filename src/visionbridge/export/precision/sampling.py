@@ -8,11 +8,11 @@ import numpy as np
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.rules import Geometry, Native
 from visionbridge.errors import VisionBridgeError, summary
-from visionbridge.export.items import centre_of, our_items, picture_of
-from visionbridge.runtime.folders import find_images
-from visionbridge.runtime.images import load_image
+from visionbridge.export.checks.items import centre_of, our_items, picture_of
+from visionbridge.geometry import Geometry
+from visionbridge.runtime.media.folders import find_images
+from visionbridge.runtime.media.images import load_image
 
 _FEWEST_IMAGES = 8
 _MOST_IMAGES, _MOST_OPENED = 32, 256
@@ -43,7 +43,7 @@ def sample_items(folder: PathLike, geometry: Geometry, instruction: tuple[int, .
             items = our_items(geometry, image, instruction)
         except VisionBridgeError as error:
             raise VisionBridgeError(f"Cannot calibrate on {paths[index]}. {error}") from error
-        if isinstance(geometry, Native):
+        if geometry.is_native:
             small = image.resize(
                 [max(edge * _PICTURE_EDGE // max(image.size), _PICTURE_EDGE // 8) for edge in image.size]
             )

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.gates import compare_rows
+from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import limit_of
 from visionbridge.bundle.manifest import GateResult
 from visionbridge.export.graphs.files import open_derived, save_variant, simulated_backend
@@ -41,7 +41,7 @@ def steadier(
         return None
     items = [other for item in items[:_MOST_ITEMS] for other in _recoloured(item)]
     exact = OnnxRuntimeBackend(open_derived(ir.load(graph), graph.parent), "fp32")
-    expected = [exact.run_whole(item) for item in items]
+    expected = [exact.run_batch(item) for item in items]
     del exact
 
     def converted(share: float) -> ir.Model:
@@ -55,7 +55,7 @@ def steadier(
     def used_with(share: float) -> float:
         with task(f"Trying fp16 with the first {share:.0%} of the layers in FP32"):
             tower = simulated_backend(scratch, save_variant(converted(share), scratch, "fp16"), "fp16")
-            return _used(compare_rows(zip(map(tower.run_whole, items), expected, strict=True), "fp16"))
+            return _used(compare_embeddings(zip(map(tower.run_batch, items), expected, strict=True), "fp16"))
 
     if (plain := used_with(0)) <= _UNSTEADY:
         return None

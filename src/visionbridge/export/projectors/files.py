@@ -15,7 +15,7 @@ from visionbridge.checkpoints.weights import read_metadata, read_weights
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.projectors.kinds import MLP, Linear, Perceiver, Projector, QFormer
 from visionbridge.export.projectors.training_config import TrainingConfig
-from visionbridge.runtime.storage import has_metadata
+from visionbridge.runtime.storage.files import has_metadata
 
 # What LLaVA, PEFT, transformers, MiniGPT-4 and wrappers for training put before a projector's own names.
 _PREFIX = re.compile(r"\A((base_model|model|module|_orig_mod)\.)*((mm_|multi_modal_)?projector\.|llama_proj\.)?")

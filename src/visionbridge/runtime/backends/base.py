@@ -3,47 +3,35 @@
 import ctypes
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from dataclasses import dataclass
 from weakref import WeakSet
 
 import numpy as np
 
 from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.runtime.features import Array
-from visionbridge.runtime.geometry.plans import Plan
-from visionbridge.runtime.jobs import Job
+from visionbridge.runtime.session import Session
 
 
-class Lane(Protocol):
-    """One call's use of a backend. Its arrays live where the backend computes."""
+@dataclass(frozen=True)
+class LoadSettings:
+    """What `Encoder.load` was asked for, with `auto` and the defaults resolved."""
 
-    def tiles(self, jobs: Iterable[Job]) -> Iterator[tuple[list[tuple[Job, Plan]], Array]]:
-        """A few images at a time, in order: their plans, and their tiles, which last until the next are asked for."""
-
-    def join(self, items: Sequence[Array]) -> Array:
-        """Several batches of tiles as one, which lasts until the next is made."""
-
-    def run(self, batch: Batch, merge_equal: bool = False) -> Array:
-        """Start the tower on a batch of any size. The rows may be read after `finish`."""
-
-    def finish(self) -> None:
-        """Wait for the rows, and raise if any is not finite."""
-
-    def copy(self, rows: Array, on_device: bool = False) -> Array:
-        """A copy of finished rows: in numpy, or with `on_device` where they are, complete once the lane is left."""
+    bundle: Bundle
+    precision: Precision
+    device: int
+    gpu_jpeg: bool
+    threads: int
 
 
 class Backend(ABC):
-    name: str
-    precision: Precision
-    description: str
-    """The library and the processor, for people."""
-    gpu: Gpu | None
+    """A loaded tower, which any number of threads may share. One that works in numpy subclasses `HostBackend`."""
+
     gpu_jpeg = False
     """JPEG files are decoded on the GPU."""
     simulated = False
@@ -51,11 +39,16 @@ class Backend(ABC):
     is_inherited = False
     """It was loaded by a process that this one was forked from."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, precision: Precision, description: str, threads: int, gpu: Gpu | None = None) -> None:
+        """`description` names the library and the processor, for people."""
+        self.name, self.precision, self.description, self.threads, self.gpu = name, precision, description, threads, gpu
         _LOADED.add(self)
 
     def after_fork(self) -> None:
-        """In the child. The parent's threads and CUDA context are not here, so freeing what uses them would hang."""
+        """Called in a forked child, which lacks the parent's threads and CUDA context.
+
+        Freeing what uses them would hang, so it is leaked.
+        """
         self.is_inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
 
@@ -68,22 +61,22 @@ class Backend(ABC):
 
     @abstractmethod
     def max_batch(self, item: tuple[int, ...]) -> int:
-        """How many inputs of this shape go into one pass. 0 if the backend cannot take the shape."""
+        """How many inputs of this shape go into one batch. It is 0 if the backend cannot take the shape."""
 
     @abstractmethod
-    def lane(self) -> AbstractContextManager[Lane]:
-        """Any thread may ask for one. It may have to wait."""
+    def session(self) -> AbstractContextManager[Session]:
+        """What one call works with. A caller may have to wait for another call to end."""
 
     @abstractmethod
     def close(self) -> None:
         """Free the tower, once the calls that are running have ended. Any later call raises `ClosedError`."""
 
     def run(self, batch: Batch, on_device: bool = False) -> Array:
-        """The bare tower: `[batch, tokens, hidden]` out."""
-        with self.lane() as lane:
-            rows = lane.run(batch)
-            lane.finish()
-            return rows if on_device or isinstance(rows, np.ndarray) else lane.copy(rows)
+        """Run the bare tower. The caller owns the result, `[batch, tokens, hidden]`: numpy, unless `on_device`."""
+        with self.session() as session:
+            embeddings = session.run(batch)
+            session.finish()
+            return embeddings if on_device or isinstance(embeddings, np.ndarray) else session.copy(embeddings)
 
 
 _LOADED: WeakSet[Backend] = WeakSet()

@@ -1,53 +1,87 @@
-"""The lane of a backend whose inputs and rows are numpy arrays."""
+"""The base of every backend that takes and gives numpy arrays. Images are then resized on the CPU."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.bundle.manifest import Precision
-from visionbridge.runtime.backends.base import NotFiniteError
-from visionbridge.runtime.batching import even_slices, find_repeats, in_parallel, windows
-from visionbridge.runtime.geometry.plans import Plan
-from visionbridge.runtime.jobs import Job
-from visionbridge.runtime.tiling import make_tiles
+from visionbridge.geometry.plans import PreprocessingPlan
+from visionbridge.runtime.backends.base import Backend, NotFiniteError
+from visionbridge.runtime.batching import Repeats, even_slices
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.tiling import make_tiles
+from visionbridge.runtime.requests import ImageRequest
+from visionbridge.runtime.session import PlannedImage, Session, Window
 
 _WINDOW_BYTES = 96 * 2**20
+# On a CPU, a batch of more than one 512 x 512 tile is no faster, and only takes more memory.
+_BATCH_VALUES = 2**20
+
+
+class HostBackend(Backend):
+    """A subclass needs only `run_batch` and `close`."""
+
+    batch_values = _BATCH_VALUES
+    """About how many input values one batch has."""
+
+    @abstractmethod
+    def run_batch(self, batch: Batch) -> np.ndarray:
+        """Run the graph once, on the whole batch. Several threads may call it at once.
+
+        Returns:
+            `[batch, tokens, hidden]` in float32, as a new array.
+
+        Raises:
+            ClosedError: After `close`.
+            BackendError: If the library fails.
+        """
+
+    def max_batch(self, item: tuple[int, ...]) -> int:
+        return max(self.batch_values // math.prod(item), 1)
+
+    def session(self) -> AbstractContextManager[Session]:
+        return nullcontext(HostSession(self, self.threads))
 
 
 @dataclass(frozen=True)
-class HostLane:
-    tower: Callable[[Batch], np.ndarray]
-    precision: Precision
-    max_batch: Callable[[tuple[int, ...]], int]
+class HostSession:
+    backend: HostBackend
     threads: int
 
-    def tiles(self, jobs: Iterable[Job]) -> Iterator[tuple[list[tuple[Job, Plan]], np.ndarray]]:
-        def prepare(job: Job) -> tuple[Job, Plan, np.ndarray]:
-            image = job.source.decode()
-            plan = job.plan(*image.size)
-            return job, plan, make_tiles(image, plan, self.threads)
+    def memory(self, request: ImageRequest) -> int:
+        return request.preparing_bytes()
 
-        prepared = in_parallel(prepare, jobs, self.threads, Job.preparing_bytes)
-        for window in windows(prepared, lambda item: math.prod(item[1].shape), _WINDOW_BYTES):
-            yield [item[:2] for item in window], self.join([item[2] for item in window])
+    def decode(self, source: ImageSource) -> Image.Image:
+        return source.decode()
+
+    def preprocess(self, image: Image.Image, plan: PreprocessingPlan) -> np.ndarray:
+        return make_tiles(image, plan, self.threads)
+
+    def share_of_group(self, image: PlannedImage) -> float:
+        return math.prod(image.plan.shape) / _WINDOW_BYTES
+
+    def make_tiles(self, group: Sequence[PlannedImage]) -> list[Window]:
+        return [Window(group, self.join([image.pixels for image in group]))]
 
     def join(self, items: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(items) if len(items) > 1 else items[0]
 
-    def run(self, batch: Batch, merge_equal: bool = False) -> np.ndarray:
-        if merge_equal and (repeats := find_repeats(batch.items)):
+    def run(self, batch: Batch, repeats: Repeats | None = None) -> np.ndarray:
+        if repeats:
             return self.run(batch[repeats.firsts])[repeats.positions]
-        parts = even_slices(len(batch), self.max_batch(batch.items.shape[1:]))
-        rows = self.join([self.tower(batch[part]) for part in parts])
-        if not np.isfinite(rows).all():
-            raise NotFiniteError(self.precision)
-        return rows
+        parts = even_slices(len(batch), self.backend.max_batch(batch.items.shape[1:]))
+        embeddings = self.join([self.backend.run_batch(batch[part]) for part in parts])
+        if not np.isfinite(embeddings).all():
+            raise NotFiniteError(self.backend.precision)
+        return embeddings
 
     def finish(self) -> None:
-        """`run` returns finished rows."""
+        """There is nothing to wait for, since `run` returns finished embeddings."""
 
-    def copy(self, rows: np.ndarray, on_device: bool = False) -> np.ndarray:
-        return rows.copy()
+    def copy(self, array: np.ndarray, on_device: bool = False) -> np.ndarray:
+        return array.copy()

@@ -1,10 +1,9 @@
 """The `cpu` and `cuda` backends, on ONNX Runtime."""
 
-import math
 import mmap
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,17 +14,36 @@ from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.copies import read_checked, temporary_copy
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import Precision
-from visionbridge.engines.gpu import Gpu
+from visionbridge.engines.gpu import Gpu, require_gpu
 from visionbridge.environment import choose_threads, install_line, require
 from visionbridge.errors import BackendError, UnavailableError, summary
-from visionbridge.runtime.backends.base import Backend, ClosedError, Lane
-from visionbridge.runtime.backends.host import HostLane
+from visionbridge.runtime.backends.base import Backend, ClosedError, LoadSettings
+from visionbridge.runtime.backends.host import HostBackend
+from visionbridge.runtime.backends.self_check import self_check
+from visionbridge.runtime.session import Session
 
-# Input values in one pass. On a CPU more than one 512 x 512 tile is no faster, and only takes more memory.
-_CPU_BATCH_VALUES, _GPU_BATCH_VALUES = 2**20, 24 * 2**20
+_GPU_BATCH_VALUES = 24 * 2**20
 _NO_FP8 = ["ClipQuantRewrite", "ReluQuantRewrite"]
 """Optimizers that fail on FP8."""
 _CUDA = "CUDAExecutionProvider"
+
+
+def load_on_cpu(settings: LoadSettings) -> Backend:
+    backend = OnnxRuntimeBackend.open(settings.bundle, settings.precision, None, settings.threads)
+    if settings.precision != "fp32":  # integer kernels differ from one processor to the next
+        self_check(settings.bundle, backend)
+    return backend
+
+
+def load_on_cuda(settings: LoadSettings) -> Backend:
+    gpu = require_gpu(settings.device)
+    backend = OnnxRuntimeBackend.open(settings.bundle, settings.precision, gpu, settings.threads)
+    self_check(settings.bundle, backend)
+    return backend
+
+
+def require_installed() -> None:
+    require("Running an ONNX graph", "cpu")
 
 
 def require_cuda_provider() -> None:
@@ -45,7 +63,7 @@ def open_session(
     threads: int | None = None,
 ) -> Any:
     """A graph that is given as bytes needs its weights: their folder, or their files by name, which must outlive it."""
-    require("Running an ONNX graph", "cpu")
+    require_installed()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -93,15 +111,15 @@ def refuse_cpu(session: Any) -> None:
         raise UnavailableError(f"This ONNX Runtime would run {', '.join(heavy)} on the CPU. Upgrade onnxruntime-gpu.")
 
 
-class OnnxRuntimeBackend(Backend):
+class OnnxRuntimeBackend(HostBackend):
     def __init__(self, session: Any, precision: Precision, gpu: Gpu | None = None, threads: int | None = None) -> None:
-        super().__init__()
-        self.name = "cpu" if gpu is None else "cuda"
-        self.precision, self.gpu, self._threads = precision, gpu, choose_threads(threads)
-        self.description = f"ONNX Runtime on {f'{self._threads} CPU threads' if gpu is None else gpu.name}"
+        threads = choose_threads(threads)
+        name, processor = ("cpu", f"{threads} CPU threads") if gpu is None else ("cuda", gpu.name)
+        super().__init__(name, precision, f"ONNX Runtime on {processor}", threads, gpu)
+        if gpu is not None:
+            self.batch_values = _GPU_BATCH_VALUES
         self._session = session
         self._input = session.get_inputs()[0].name
-        self._batch_values = _CPU_BATCH_VALUES if gpu is None else _GPU_BATCH_VALUES
         self._reopen: Callable[[], Any] | None = None
         self._reopening = threading.Lock()
 
@@ -116,10 +134,10 @@ class OnnxRuntimeBackend(Backend):
         backend._reopen = partial(open_with, files)
         return backend
 
-    def lane(self) -> AbstractContextManager[Lane]:
+    def session(self) -> AbstractContextManager[Session]:
         if self.is_inherited:
             self._adopt()
-        return nullcontext(HostLane(self.run_whole, self.precision, self.max_batch, self._threads))
+        return super().session()
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -129,19 +147,15 @@ class OnnxRuntimeBackend(Backend):
         self._session = self._reopen = None  # a call that is running holds them until it returns
 
     def _adopt(self) -> None:
-        """The parent's session has no threads here. With only one it needs none, and its memory stays shared."""
+        """Reopen after a fork, which loses the thread pool. With one thread there is none, so memory stays shared."""
         if self.gpu is not None:
             self.refuse_after_fork()
         with self._reopening:
-            if self.is_inherited and self._reopen is not None and self._threads > 1:
+            if self.is_inherited and self._reopen is not None and self.threads > 1:
                 self._session = self._reopen()
             self.is_inherited = False
 
-    def max_batch(self, item: tuple[int, ...]) -> int:
-        return max(self._batch_values // math.prod(item), 1)
-
-    def run_whole(self, batch: Batch) -> np.ndarray:
-        """One pass of the graph, with the batch unsplit and the rows unchecked."""
+    def run_batch(self, batch: Batch) -> np.ndarray:
         session, _weights = self._session, self._reopen
         if session is None:
             raise ClosedError

@@ -1,1 +1,0 @@
-"""A tower from separate parts: a vision encoder, a projector's file and an LLM."""

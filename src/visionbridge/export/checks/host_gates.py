@@ -1,0 +1,99 @@
+"""Gates on what the runtime does around the tower: prompts, and the arrangement of tiles' rows."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from PIL import Image
+
+from visionbridge.bundle.gates import compare_embeddings
+from visionbridge.bundle.limits import judge
+from visionbridge.bundle.manifest import GateResult, Manifest
+from visionbridge.export.checks.items import together
+from visionbridge.export.processors.settings import using_processor
+from visionbridge.export.sources.base import TowerSource
+from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order
+from visionbridge.runtime.prompting.prompts import Prompter, open_tokenizer
+from visionbridge.runtime.requests import Options
+
+_CONTEXT = 6  # tokens, on each side of a difference
+
+
+def host_gates(
+    subject: TowerSource, manifest: Manifest, folder: Path, images: Sequence[Image.Image]
+) -> list[GateResult]:
+    gates = []
+    if manifest.text is not None and subject.language is not None and subject.language.processor is not None:
+        prompter = Prompter(manifest.text, (folder / manifest.text.tokenizer).read_bytes())
+        shown = [[image] for image in images]
+        if manifest.text.layout.place != "front":  # such processors take one image
+            shown.append([images[0], images[-1]])
+        found = [text for group in shown if (text := _difference(subject, manifest, folder, prompter, group))]
+        gate = judge("prompt", {"different_prompts": len(found)})
+        gates.append(msgspec.structs.replace(gate, failures=(*gate.failures, *found[:1])))
+    if subject.reference.calls.tile_features is not None:
+        gates.append(_arrangement(subject, manifest))
+    return gates
+
+
+def _difference(
+    subject: TowerSource, manifest: Manifest, folder: Path, prompter: Prompter, images: list[Image.Image]
+) -> str | None:
+    """Where our prompt for these images first differs from the processor's, if it does."""
+    assert manifest.text is not None
+    reference, marker = subject.reference, manifest.text.image_marker * (manifest.text.layout.place != "front")
+    text = "User: " + f"{marker}\nand " * (len(images) - 1) + f"{marker}what is this?"
+    plans = [Options(accompanied=len(images) > 1).plan(manifest, *image.size) for image in images]
+    features = [ImageFeatures(np.empty((count_embeddings(manifest, plan), 0)), plan.grid) for plan in plans]
+    ours = prompter(text, features, "left", True)
+    with using_processor():
+        theirs = reference.calls.ask(reference.processor, text, images)
+
+    if not np.array_equal(ours.input_ids, theirs["input_ids"]):
+        name = reference.processor.tokenizer.convert_ids_to_tokens
+        return _first_difference("tokens", ours.input_ids, theirs["input_ids"], lambda id: name(id) if id >= 0 else id)
+    pairs = {}
+    if ours.token_type_ids is not None:
+        pairs["token types"] = ours.token_type_ids, theirs.get("token_type_ids", theirs.get("mm_token_type_ids", []))
+    if ours.image_attention_mask is not None:
+        pairs["image masks"] = ours.image_attention_mask, theirs["image_attention_mask"]
+    if manifest.instruction is not None:
+        ids = open_tokenizer((folder / manifest.instruction.tokenizer).read_bytes()).encode(text).ids
+        pairs["instructions' ids"] = np.array([ids]), theirs["qformer_input_ids"]
+    if hasattr(reference.model, "get_rope_index"):
+        given = {name: torch.as_tensor(theirs[name]) for name in ("input_ids", "mm_token_type_ids", "image_grid_thw")}
+        with using_processor():
+            pairs["positions"] = ours.position_ids, reference.model.get_rope_index(**given)[0]
+    return next((_first_difference(what, *pair) for what, pair in pairs.items() if not np.array_equal(*pair)), None)
+
+
+def _first_difference(what: str, ours: np.ndarray, theirs: np.ndarray, name: Callable[[int], object] = int) -> str:
+    both = [np.asarray(values).astype(int).ravel().tolist() for values in (ours, theirs)]
+    at = next((i for i, (a, b) in enumerate(zip(*both, strict=False)) if a != b), min(map(len, both)))
+
+    def excerpt(values: list[int]) -> str:
+        """Placeholders come in long runs, each of which is written once with its length."""
+        runs, start = [], 0
+        for value, run in groupby(values):
+            count = len(list(run))
+            if start <= at + _CONTEXT and start + count > at - _CONTEXT:
+                runs.append(f"{name(value)!r}" + f" x {count}" * (count > 1))
+            start += count
+        return f"[{', '.join(runs)}] of {len(values)}"
+
+    return f"the {what} first differ at index {at}: ours are {excerpt(both[0])}, and the processor's {excerpt(both[1])}"
+
+
+def _arrangement(subject: TowerSource, manifest: Manifest) -> GateResult:
+    """PyTorch's rows for each tile, as we order them, against its rows for the whole image."""
+    reference, (width, height) = subject.reference, subject.geometry.tile
+    image = scene(width * 3 // 2, height * 3 // 5, 0)  # few tiles, with padding to drop
+    rows = reference.rows(together(reference.items(image)))
+    ours = in_llm_order(manifest, Options().plan(manifest, *image.size), rows).embeddings
+    gate = compare_embeddings([(ours, reference.image_rows(image))], "fp32")
+    return msgspec.structs.replace(gate, gate=f"{gate.gate} (arrangement)")

@@ -1,0 +1,61 @@
+"""Between pictures and the batches that a tower takes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from visionbridge.bundle.batches import Batch
+from visionbridge.geometry import Geometry, plan_image
+from visionbridge.runtime.batching import BatchKey, split_items
+from visionbridge.runtime.media.tiling import make_tiles
+
+
+def our_items(geometry: Geometry, image: Image.Image, instruction: tuple[int, ...] | None = None) -> list[Batch]:
+    """What the runtime makes of an image, one item to a batch."""
+    plan = plan_image(geometry, *image.size)
+    batches = (kind.batch(geometry, items) for kind, items in split_items(plan, make_tiles(image, plan), instruction))
+    return [item for batch in batches for item in batch.singles()]
+
+
+def grid_batch(geometry: Geometry, pictures: np.ndarray) -> Batch:
+    """`[items, height, width, 3]` as cells. What is left over at the edges is dropped."""
+    width, height = geometry.tile
+    rows, columns = pictures.shape[1] // height, pictures.shape[2] // width
+    cells = pictures[:, : rows * height, : columns * width].reshape(-1, rows, height, columns, width, 3).swapaxes(2, 3)
+    return BatchKey((rows, columns)).batch(geometry, cells.reshape(-1, rows * columns, height, width, 3))
+
+
+def grid_of(item: Batch) -> tuple[int, int] | None:
+    """None for a tile."""
+    if "cells" not in item.tables:
+        return None
+    rows, columns = (item.tables["cells"][-1] + 1).tolist()
+    return rows, columns
+
+
+def picture_of(item: Batch) -> np.ndarray:
+    """One item as `[height, width, 3]`."""
+    if (grid := grid_of(item)) is None:
+        return item.items[0]
+    height, width = item.items.shape[2:4]
+    return item.items.reshape(*grid, height, width, 3).swapaxes(1, 2).reshape(grid[0] * height, grid[1] * width, 3)
+
+
+def centre_of(item: Batch, geometry: Geometry, rows: int, columns: int) -> Batch:
+    """At most this many cells from the middle of a picture. A tile is left whole."""
+    if grid_of(item) is None:
+        return item
+    picture, height, width = picture_of(item), rows * geometry.tile[1], columns * geometry.tile[0]
+    top, left = max(picture.shape[0] - height, 0) // 2, max(picture.shape[1] - width, 0) // 2
+    return grid_batch(geometry, picture[None, top : top + height, left : left + width])
+
+
+def tiles_of(items: Sequence[Batch]) -> np.ndarray:
+    """As `make_tiles` gives them."""
+    return np.concatenate([item.items.reshape(-1, *item.items.shape[-3:]) for item in items])
+
+
+def together(items: Sequence[Batch]) -> Batch:
+    """Items that share their tables, as one batch."""
+    return Batch(np.concatenate([item.items for item in items]), items[0].tables)

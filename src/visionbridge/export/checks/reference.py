@@ -1,0 +1,111 @@
+"""PyTorch's side of every comparison."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from visionbridge.bundle.batches import Batch
+from visionbridge.export.checks.items import grid_batch, picture_of
+from visionbridge.export.processors.settings import Normalization, using_processor
+from visionbridge.geometry import Geometry
+from visionbridge.runtime.batching import BatchKey
+
+Inputs = Mapping[str, Any]
+"""What an image processor returns."""
+
+
+def image_features(model: Any, inputs: Inputs) -> Any:
+    """The model's own `get_image_features`, with any DeepStack rows after the rest."""
+    taken = inspect.signature(model.get_image_features).parameters
+    output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
+    return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+
+
+def stacked(inputs: Inputs, images: Any) -> Sequence[Tensor]:
+    values = inputs["pixel_values"]
+    return values.reshape(-1, *values.shape[-3:]).unbind()
+
+
+def joined(rows: Any) -> Tensor:
+    """Tensors of rows, in lists to any depth, as one `[rows, hidden]`."""
+    return rows.reshape(-1, rows.shape[-1]) if isinstance(rows, Tensor) else torch.cat(list(map(joined, rows)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    """How to get a model's own results. The defaults suit most."""
+
+    settings: Callable[[Any], Mapping[str, Any]] = lambda processor: {}
+    """What the processor passes to its image processor."""
+    pictures: Callable[[Inputs, Any], Sequence[Tensor]] = stacked
+    """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
+    features: Callable[[Any, Inputs], Any] = image_features
+    """From the base model and the inputs: the rows."""
+    tile_features: Callable[[Any, Inputs], Any] | None = None
+    """The rows of one tile, if `features` takes only whole images. Their arrangement is then gated as well."""
+    ask: Callable[[Any, str, list[Image.Image]], Inputs] = lambda processor, text, images: processor(
+        text=[text], images=[images]
+    )
+    """The processor's result for a text with markers, and its images."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A model's own preprocessing and its own rows."""
+
+    processor: Any
+    model: Any
+    geometry: Geometry
+    calls: Calls
+
+    @property
+    def image_processor(self) -> Any:
+        return getattr(self.processor, "image_processor", self.processor)
+
+    def inputs(self, images: Sequence[Any], **changes: Any) -> Inputs:
+        settings = {**self.calls.settings(self.processor), **changes}
+        with using_processor():
+            found = self.image_processor(images=list(images), return_tensors="pt", **settings)
+        return {"pixel_values": found} if isinstance(found, Tensor) else found
+
+    def items(self, image: Image.Image, instruction: tuple[int, ...] | None = None) -> list[Batch]:
+        """The processor's pixels as our graph takes them, one item to a batch."""
+        inputs, normalization, items = self.inputs([image]), Normalization.of(self.image_processor), []
+        for picture in self.calls.pictures(inputs, self.image_processor):
+            levels = (picture.permute(1, 2, 0).numpy() - normalization.shift) / normalization.scale
+            levels = np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)[None]
+            native = self.geometry.is_native
+            items.append(
+                grid_batch(self.geometry, levels)
+                if native
+                else BatchKey(None, instruction).batch(self.geometry, levels)
+            )
+        return items
+
+    def rows(self, batch: Batch) -> np.ndarray:
+        """`[items, tokens, hidden]`. One item at a time, which bounds memory."""
+        features = self.calls.tile_features or self.calls.features
+        return np.stack([self._run(features, self._item_inputs(item)) for item in batch.singles()])
+
+    def image_rows(self, image: Image.Image) -> np.ndarray:
+        return self._run(self.calls.features, self.inputs([image]))
+
+    def _item_inputs(self, item: Batch) -> Inputs:
+        if self.geometry.is_native:
+            whole = {"do_image_splitting": False} if hasattr(self.image_processor, "do_image_splitting") else {}
+            return self.inputs([Image.fromarray(picture_of(item))], do_resize=False, **whole)
+        normalization = Normalization.of(self.image_processor)
+        values = torch.from_numpy(item.items * normalization.scale + normalization.shift).permute(0, 3, 1, 2)
+        return {"pixel_values": values.contiguous()} | {name: torch.tensor(t) for name, t in item.tables.items()}
+
+    @torch.no_grad()
+    def _run(self, features: Callable[[Any, Inputs], Any], inputs: Inputs) -> np.ndarray:
+        device = next(self.model.parameters(), torch.empty(0)).device
+        moved = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        return joined(features(self.model, moved)).float().cpu().numpy()

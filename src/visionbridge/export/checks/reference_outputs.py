@@ -1,0 +1,113 @@
+"""Runs PyTorch once on seeded inputs, and keeps what every variant is then held to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.folder import PathLike
+from visionbridge.bundle.gates import PixelComparison
+from visionbridge.bundle.manifest import GateResult
+from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.export.checks.items import centre_of, grid_batch, our_items, picture_of, tiles_of, together
+from visionbridge.export.precision.sampling import Calibration, sample_features, sample_items
+from visionbridge.export.sources.base import ExportSource, ProjectorSource, TowerSource
+from visionbridge.runtime.batching import BatchKey
+from visionbridge.runtime.media.synthetic import extreme_tiles, scene
+
+# Enlarged, shrunk, tall, thin and tiny.
+_SIZES = (640, 480), (2311, 1733), (333, 1001), (701, 29), (17, 23)
+_PROBE_TILES = 3
+# In cells: with partial windows on both edges, longer than a table of positions, and tiny.
+_PROBE_GRIDS = (9, 14), (2, 27), (3, 2)
+_EXTREME_PIXELS = 224
+# Batch and tokens. None is the traced shape.
+_PROJECTOR_SHAPES = (3, 1), (3, 7), (3, 197)
+TRACED_SIZES = {"batch": 2, "tokens": 11, "windows": 3, "length": 5}
+Case = tuple[Batch, np.ndarray]
+"""A batch of the graph's inputs, with PyTorch's rows."""
+
+
+@dataclass(frozen=True)
+class ReferenceOutputs:
+    cases: list[Case]
+    extremes: Batch
+    """One more batch, made to provoke large activations."""
+    images: list[Image.Image]
+    gates: list[GateResult]
+    fitting: list[Batch] = field(default_factory=list)
+    """Single items to calibrate on."""
+    held_out: list[Case] = field(default_factory=list)
+    """Single items of other calibration images."""
+    held_out_files: list[Path] = field(default_factory=list)
+
+
+def gather_evidence(subject: ExportSource, calibration: PathLike | None) -> ReferenceOutputs:
+    if isinstance(subject, ProjectorSource):
+        return _from_features(subject, calibration)
+    sample = None if calibration is None else sample_items(calibration, subject.geometry, subject.instruction())
+    evidence = _from_images(subject)
+    if sample is None:
+        return evidence
+    held_out = [(item, subject.reference.rows(item)) for item in sample.held_out]
+    return replace(evidence, fitting=sample.fitting, held_out=held_out, held_out_files=sample.held_out_files)
+
+
+def _from_images(subject: TowerSource) -> ReferenceOutputs:
+    reference, geometry, instruction = subject.reference, subject.geometry, subject.instruction()
+    images = [scene(*size, seed) for seed, size in enumerate(_SIZES)]
+    pixels, sampled = PixelComparison(), []
+    for index, image in enumerate(images):
+        items = reference.items(image, instruction)
+        pixels.add(tiles_of(our_items(geometry, image)), tiles_of(items))
+        # The whole of the first image, and a part of each of the others.
+        sampled.append(items[len(items) // 2 if index else -1])
+
+    if geometry.is_native:
+        pictures = [picture_of(centre_of(sampled[1], geometry, *grid)) for grid in _PROBE_GRIDS]
+        batches = [grid_batch(geometry, np.stack([picture, 255 - picture[::-1]])) for picture in pictures]
+        extremes = centre_of(sampled[1], geometry, *[_EXTREME_PIXELS // geometry.tile[0]] * 2)
+        extremes = grid_batch(geometry, extreme_tiles(*picture_of(extremes).shape[1::-1]))
+    else:
+        batches = [together(sampled[:_PROBE_TILES])]
+        if (other := subject.instruction("Hi")) is not None:
+            batches.append(BatchKey(None, other).batch(geometry, batches[0].items[:2]))
+        extremes = Batch(extreme_tiles(*geometry.tile), batches[0].tables)
+    cases = []
+    for batch in batches:
+        with _running(batch):
+            cases.append((batch, reference.rows(batch)))
+    return ReferenceOutputs(cases, extremes, images, [pixels.result()])
+
+
+@torch.no_grad()
+def _from_features(subject: ProjectorSource, calibration: PathLike | None) -> ReferenceOutputs:
+    random = np.random.default_rng(0)
+    sample = Calibration([], []) if calibration is None else sample_features(calibration, subject.width)
+    # With the channels' sizes that the 8-bit layers are fitted to, but none of the user's features.
+    typical = np.concatenate([item.items[0] for item in sample.fitting] or [np.outer([-1, 1], np.ones(subject.width))])
+
+    def case(batch: Batch) -> Case:
+        with _running(batch):
+            return batch, subject.module(torch.tensor(batch.items)).numpy()
+
+    drawn = [random.normal(typical.mean(0), typical.std(0), (*shape, subject.width)) for shape in _PROJECTOR_SHAPES]
+    cases = [case(Batch(features.astype(np.float32))) for features in drawn]
+    # Encoders' last layers have a few channels in the hundreds.
+    extremes = cases[-1][0].items * np.where(random.random(subject.width) < 0.02, 100, 4).astype(np.float32)
+    return ReferenceOutputs(cases, Batch(extremes), [], [], sample.fitting, list(map(case, sample.held_out)))
+
+
+@contextmanager
+def _running(batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        raise VisionBridgeError(
+            f"The model itself fails on an input of shape {list(batch.items.shape)}: {summary(error)}"
+        ) from error

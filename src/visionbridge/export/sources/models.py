@@ -1,0 +1,201 @@
+"""Export of a transformers vision-language model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from visionbridge.bundle.folder import Bundle, PathLike
+from visionbridge.bundle.manifest import Origin, Source
+from visionbridge.checkpoints.adapters import Adapter
+from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
+from visionbridge.checkpoints.partial_loading import copy_tower, load_tower, refuse_missing
+from visionbridge.checkpoints.tensors import weights_file
+from visionbridge.errors import NoSourceError, VisionBridgeError
+from visionbridge.export.checks.answers import llm_loader
+from visionbridge.export.checks.reference import Reference
+from visionbridge.export.families import Family, find_family
+from visionbridge.export.pipeline import export
+from visionbridge.export.processors.loading import load_processor
+from visionbridge.export.processors.settings import check_padding, using_processor, with_overrides
+from visionbridge.export.processors.tokenizers import token_id
+from visionbridge.export.sources import parts
+from visionbridge.export.sources.base import Language, TowerSource
+from visionbridge.export.sources.modules import modules_subject
+from visionbridge.progress import task
+from visionbridge.runtime.media.synthetic import scene
+
+
+def export_model(
+    model_or_id: Any,
+    out: PathLike,
+    processor: Any = None,
+    precision: str | Sequence[str] = ("fp16",),
+    calibration: PathLike | None = None,
+    *,
+    processor_overrides: Mapping[str, object] | None = None,
+    adapter: PathLike | None = None,
+    answers: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    engine: bool = True,
+    force: bool = False,
+) -> Bundle:
+    """Export the tower of a hub id, a folder or a loaded model to the bundle `out`, and prove parity.
+
+    FP32 is always exported, beside each `precision`. `processor` is used instead of the checkpoint's: a loaded one, or
+    the hub id or folder to borrow one from. `processor_overrides` changes settings of its image processor. `adapter`
+    is a PEFT adapter to merge. With `answers`, the LLM is loaded, and INT8 and FP8 are judged by its answers.
+    A loaded model is not changed.
+    """
+    model, tuned = model_or_id, None if adapter is None else Checkpoint.find(adapter, kind="adapter")
+    if isinstance(model, str | os.PathLike):
+        model = Checkpoint.find(model, revision, trust_remote_code, "model or adapter")
+        if model.file(ADAPTER_CONFIG):
+            model, tuned = _base_of(model), tuned or model
+    elif answers and tuned is not None:
+        raise VisionBridgeError("Answers need the adapter in the LLM too. Merge it first, or name the model's folder.")
+    if isinstance(processor, str | os.PathLike):
+        processor = Checkpoint.find(processor, None, trust_remote_code, "processor")
+    subject = partial(load_subject, model, processor, processor_overrides or {}, tuned)
+    bundle = export(subject, out, precision, calibration, engine, force, llm_loader(model, tuned) if answers else None)
+    for part, checkpoint in ("", model), ("adapter", tuned), ("processor", processor):
+        if isinstance(checkpoint, Checkpoint):
+            checkpoint.remember_for(bundle, part)
+    return bundle
+
+
+def _base_of(adapter: Checkpoint) -> Checkpoint:
+    """The model that an adapter is for: the one in its own folder, or else the one that its config names."""
+    if adapter.file("config.json") and weights_file(adapter):
+        return adapter
+    config, fix = adapter.read_json(ADAPTER_CONFIG), "Name the base model, and this with --adapter."
+    if not (base := config.get("base_model_name_or_path")):
+        raise VisionBridgeError(f"{adapter.location} is an adapter that does not name its base model. {fix}")
+    try:
+        return Checkpoint.find(base, config.get("revision"), adapter.trust_remote_code)
+    except VisionBridgeError as error:
+        raise VisionBridgeError(f"{adapter.location} is an adapter whose base is not found. {fix} {error}") from error
+
+
+def load_subject(
+    model: Any, processor: Any, overrides: Mapping[str, object], adapter: Checkpoint | None = None
+) -> TowerSource:
+    """`model` is a `Checkpoint` or a loaded model. So is `processor`, unless it is None for the model's own."""
+    stored = isinstance(model, Checkpoint)
+    if not stored and not hasattr(getattr(model, "config", None), "model_type"):
+        raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
+    if hasattr(model, "peft_config"):
+        raise VisionBridgeError("This model has PEFT layers in it. Pass merge_and_unload()'s result, or use `adapter`.")
+    if stored and "mm_vision_tower" in (saved := model.settings()) and "vision_config" not in saved:
+        raise VisionBridgeError(
+            f"{model.location} was saved by LLaVA's own code, whose models transformers cannot load. Use its "
+            "conversion to transformers, or name its parts with --encoder, --projector and --llm."
+        )
+    if stored and adapter is None and model.file(ADAPTER_CONFIG):
+        adapter = model
+    model_type = model.model_type() if stored else model.config.model_type
+    find_family(model_type)  # before the config is built, which for an unknown model may need its own code
+    config = model.config() if stored else model.config
+    family = find_family(model_type, getattr(getattr(config, "vision_config", None), "model_type", None))
+    given = {"adapter": adapter, "processor": processor}
+    added = {role: part.origin for role, part in given.items() if isinstance(part, Checkpoint)}
+    with task("Loading the tower"):
+        processor = with_overrides(_processor(model, config, family, processor, adapter), overrides)
+        with using_processor():
+            if fixed := sorted(set(overrides) & set(family.settings(processor))):
+                raise VisionBridgeError(f"This model's processor sets {fixed[0]} itself, so it cannot be overridden.")
+            geometry, layout = family.geometry(processor, config), family.layout(processor, config)
+            placeholder = family.placeholder(processor)
+        check_padding(overrides, geometry)
+        if "processor" in added:
+            _check_placeholder(processor, placeholder, config)
+        modules, tuned = family.tower_modules, None if adapter is None else Adapter.read(adapter)
+        tower = load_tower(model, modules, tuned) if stored else copy_tower(model, modules, tuned)
+
+    origin = model.origin if stored else Origin("memory", type(model).__name__)
+    source = Source(origin.kind, origin.name, model_type, origin.revision, family.tower_modules, dict(overrides), added)
+    language = Language(
+        processor.tokenizer,
+        placeholder,
+        layout,
+        processor.chat_template or processor.tokenizer.chat_template,
+        processor,
+        tower.embedding,
+        tower.embedding_scale,
+        str(getattr(processor, "image_token", placeholder)),
+    )
+    subject = TowerSource(
+        source,
+        family.body(tower.model, geometry),
+        Reference(processor, tower.model, geometry, family),
+        language,
+        family.spatial,
+        family.deepstack(config),
+        family.reader(processor, config),
+    )
+    if tower.missing:  # which does no harm if they are of layers that the model never runs, or whose result it drops
+        item = subject.reference.items(scene(64, 48, 0), subject.instruction())[-1]
+        if not np.isfinite(subject.reference.rows(item)).all():
+            refuse_missing(model, tower.missing)
+    return subject
+
+
+def _processor(model: Any, config: Any, family: Family, given: Any, adapter: Checkpoint | None) -> Any:
+    if given is not None and not isinstance(given, Checkpoint):
+        if not (hasattr(given, "image_processor") and hasattr(given, "tokenizer")):
+            raise VisionBridgeError(
+                f"A {type(given).__name__} lacks an image processor or a tokenizer. Pass the whole processor."
+            )
+        return given
+    if not isinstance(model, Checkpoint):
+        model = Checkpoint.find(model.name_or_path) if model.name_or_path and given is None else None
+    return load_processor(config, family.processor_defaults(config), model, adapter, given)
+
+
+def _check_placeholder(processor: Any, placeholder: str, config: Any) -> None:
+    ours, expected = token_id(processor.tokenizer, placeholder), getattr(config, "image_token_id", None)
+    if expected not in (None, ours):
+        raise VisionBridgeError(
+            f"The borrowed processor is another model's: its {placeholder} has the id {ours}, and this model's image "
+            f"token is {expected}. Borrow that of the model it was tuned from."
+        )
+
+
+def load_source(
+    bundle: Bundle,
+    model: Any = None,
+    processor: Any = None,
+    trust_remote_code: bool = False,
+    given: Mapping[str, PathLike] | None = None,
+) -> TowerSource:
+    """The PyTorch tower that a bundle was exported from.
+
+    `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
+    `given` names any `encoder`, `projector`, `adapter` or `processor` that is not where it was.
+    """
+    source, given = bundle.manifest.source, given or {}
+    if source.family == parts.FAMILY and model is None:
+        subject = parts.parts_subject(parts.parts_of(bundle, given, trust_remote_code))
+        assert isinstance(subject, TowerSource)
+        return subject
+    if isinstance(model, tuple):
+        return modules_subject(model[0], model[1], processor)
+    if not source.tower_modules:
+        raise NoSourceError(f"The bundle came from the modules {source.name}, which only Python can be given.")
+    if model is None or isinstance(model, str | os.PathLike):
+        model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
+    if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*source.parts, *given}):
+        lender = processor or given.get("processor")
+        processor = Checkpoint.of(bundle, lender, "--processor-from", trust_remote_code, "processor")
+    return load_subject(
+        model, processor, source.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
+    )
+
+
+def load_tower_module(bundle: PathLike, model: Any = None, processor: Any = None) -> nn.Module:
+    """The module that was traced into a bundle: the graph's inputs to `[batch, tokens, hidden]`."""
+    return load_source(Bundle.open(bundle), model, processor).module

@@ -1,0 +1,82 @@
+"""The rule of the Qwen-VL models, which they call smart resize."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from visionbridge.geometry.plans import (
+    PreprocessingPlan,
+)
+from visionbridge.geometry.rule import NativeRule, Rule, SymbolicShape, too_thin
+from visionbridge.records import Positive
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Area(NativeRule, frozen=True, tag="area"):
+    """Round each edge to whole merged patches, within bounds on the number of pixels."""
+
+    least: Positive
+    most: Positive
+    ratio_limit: Positive
+    window: Positive | None = None
+    """The edge of an attention window, in merged patches."""
+    merge: Positive = 2
+    """The edge of a merged patch, in patches."""
+
+    def plan(self, width: int, height: int) -> PreprocessingPlan:
+        if max(width, height) / min(width, height) > self.ratio_limit:
+            raise too_thin(width, height, f"which takes proportions of up to {self.ratio_limit} to 1")
+        side = self.tile[0]
+        columns, rows = round(width / side), round(height / side)
+        if columns * rows * side**2 > self.most:
+            excess = math.sqrt(height * width / self.most)
+            columns, rows = (max(math.floor(edge / excess / side), 1) for edge in (width, height))
+        elif columns * rows * side**2 < self.least:
+            lack = math.sqrt(self.least / (height * width))
+            columns, rows = (math.ceil(edge * lack / side) for edge in (width, height))
+        return self.stretched_to(columns, rows)
+
+    def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
+        pixels = self.tile[0] ** 2
+        for patches in range(min(max_tokens, self.most // pixels), 0, -1):
+            yield replace(self, least=min(self.least, patches * pixels), most=patches * pixels)
+
+    def most_patches(self) -> int:
+        # A thin image's short edge is rounded up to one patch, and a small image's edges are both rounded up.
+        most, least = self.most / math.prod(self.tile), self.least / math.prod(self.tile)
+        enlarged = least + math.sqrt(least * self.ratio_limit) + math.sqrt(least) + 1
+        return int(max(most, math.sqrt(most * self.ratio_limit), enlarged))
+
+    def patch_grid(self, rows: int, columns: int) -> tuple[int, int]:
+        return rows * self.merge, columns * self.merge
+
+    def graph_inputs(self) -> dict[str, SymbolicShape]:
+        inputs = super().graph_inputs()
+        return inputs | {"members": ("windows", self.window**2), "slots": ("tokens",)} if self.window else inputs
+
+    def tables(self, rows: int, columns: int) -> "dict[str, np.ndarray]":
+        """With window attention, `members` lists each window's merged patches, with -1 beyond the picture's edge, and
+        `slots` has each merged patch's index in the flattened `members`."""
+        import numpy as np
+
+        tables = super().tables(rows, columns)
+        if side := self.window:
+            (row, column), down, across = tables["cells"].T, -(-rows // side), -(-columns // side)
+            slots = (row // side * across + column // side) * side**2 + row % side * side + column % side
+            members = np.full((down * across, side**2), -1, np.int32)
+            members.flat[slots] = np.arange(rows * columns)
+            tables |= {"members": members, "slots": slots}
+        return tables
+
+    def table_axes(self, tokens: int) -> dict[str, tuple[int, int]]:
+        if not (side := self.window):
+            return {}
+        # Rounding an edge down to whole patches can double an image's proportions.
+        heights = range(1, math.isqrt(tokens) + 1)
+        grids = ((rows, min(tokens // rows, 2 * self.ratio_limit * rows)) for rows in heights)
+        most = max(-(-rows // side) * -(-columns // side) for rows, columns in grids)
+        return {"windows": (-(-tokens // (2 * side**2)), most)}

@@ -1,0 +1,55 @@
+"""The rule of CLIP, SigLIP and other towers that see an image as one tile."""
+
+import math
+from collections.abc import Iterator
+
+from visionbridge.geometry.plans import (
+    Cut,
+    PreprocessingPlan,
+    Resize,
+    Span,
+    Step,
+    centred,
+)
+from visionbridge.geometry.rule import Rule, TiledRule
+from visionbridge.records import Size
+
+
+class FixedSize(TiledRule, frozen=True, tag="fixed"):
+    """One tile to an image: pad to a square, resize, then cut out the centre."""
+
+    resize: int | Size  # not Positive: msgspec crashes on a union of a constrained number and a fixed tuple
+    """The shorter edge's new length, or the exact size."""
+    square_fill: tuple[int, int, int] | None = None
+    even_crop: bool = False
+    """A margin that is not whole is rounded to even, as torchvision does, rather than down."""
+    tall_first: bool = False
+    """The height is resampled first if it shrinks, and by over twice as many pixels as the width, as in Pillow 13."""
+
+    def plan(self, width: int, height: int) -> PreprocessingPlan:
+        steps: list[Step] = []
+        if self.square_fill is not None and width != height:
+            side = max(width, height)
+            steps.append(centred((width, height), (side, side), self.square_fill))
+            width = height = side
+        if isinstance(self.resize, int):
+            longer = int(self.resize * max(width, height) / min(width, height))
+            size = (self.resize, longer) if width <= height else (longer, self.resize)
+        else:
+            size = self.resize
+        whole = round if self.even_crop else math.floor
+        x, y = (Span(n, whole(max(n - tile, 0) / 2), min(n, tile)) for n, tile in zip(size, self.tile, strict=True))
+        if self.tall_first and height - size[1] > 2 * max(width - size[0], 0):
+            steps += [Resize(Span(width, 0, width), y, self.filter), Resize(x, Span(y.kept, 0, y.kept), self.filter)]
+        else:
+            steps.append(Resize(x, y, self.filter))
+        if (x.kept, y.kept) != self.tile:
+            steps.append(centred((x.kept, y.kept), self.tile, (0, 0, 0)))
+        return PreprocessingPlan(self.tile, (*steps, Cut()))
+
+    def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
+        return iter(())
+
+    @property
+    def ignores_padding(self) -> bool:
+        return self.square_fill is None

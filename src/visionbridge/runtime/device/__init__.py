@@ -1,1 +1,0 @@
-"""The path that stays on the GPU: decoding, resizing, the tower and its rows. It is built on CuPy."""

@@ -1,0 +1,1 @@
+"""From what a caller gives to pixels: reading, decoding, resizing and cutting into tiles."""

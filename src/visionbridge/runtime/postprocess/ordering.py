@@ -1,0 +1,56 @@
+"""Puts the tower's output for an image's items into the order that the LLM reads. It serves numpy and CuPy alike."""
+
+import math
+
+import numpy as np
+
+from visionbridge.bundle.manifest import Manifest
+from visionbridge.geometry.plans import PreprocessingPlan
+from visionbridge.runtime.features import Array, ImageFeatures
+
+
+def newline_embeddings(manifest: Manifest) -> int:
+    """How many of each tile's embeddings, at its end, are the model's newline."""
+    return manifest.geometry.newline_embeddings if manifest.geometry else 0
+
+
+def count_embeddings(manifest: Manifest, plan: PreprocessingPlan, shape: tuple[int, int] | None = None) -> int:
+    """How many the image gives the LLM. `shape` is the rows and columns that each item's are reduced to, if any."""
+    if manifest.embeddings_per_item is None:
+        return math.prod(shape or plan.grid)
+    per_item = math.prod(shape) + newline_embeddings(manifest) if shape else manifest.embeddings_per_item
+    if plan.unpadding is None:
+        return per_item * (len(plan.cuts) if plan.native else plan.tiles)
+    rows, columns = plan.unpadding.kept(plan.grid, math.isqrt(per_item)).shape
+    return per_item - 1 + rows * (columns + 1)
+
+
+def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> ImageFeatures:
+    """`output` is the tower's for one image, `[items, tokens, hidden]`."""
+    hidden = output.shape[-1]
+    if manifest.deepstack:
+        layers = output.reshape(1 + manifest.deepstack, -1, hidden)
+        return ImageFeatures(layers[0], plan.grid, layers[1:])
+    if plan.unpadding is None:
+        return ImageFeatures(output.reshape(-1, hidden), plan.grid)
+
+    # The whole image comes first. Then come the tiles as one grid, less its padding, with a newline after each row.
+    (down, across), side = plan.grid, math.isqrt(output.shape[1])
+    whole_image, newline, kept = output[-1, :-1], output[0, -1], plan.unpadding.kept(plan.grid, side)
+    grid = output[:-1, :-1].reshape(down, across, side, side, hidden).swapaxes(1, 2)
+    grid = grid.reshape(down * side, across * side, hidden)
+    grid = grid[kept.top : down * side - kept.top, kept.left : across * side - kept.left]
+    grid = _resampled(_resampled(grid, 0, kept.shape[0]), 1, kept.shape[1])
+    grid = np.concatenate([grid, np.broadcast_to(newline, (len(grid), 1, hidden))], axis=1)
+    return ImageFeatures(np.concatenate([whole_image, grid.reshape(-1, hidden)]), plan.grid)
+
+
+def _resampled(grid: Array, axis: int, length: int) -> Array:
+    """Resample one axis of `[rows, columns, hidden]`, bilinearly and with no antialiasing."""
+    if (old := grid.shape[axis]) == length:
+        return grid
+    places = np.maximum((np.arange(length, dtype=np.float32) + 0.5) * np.float32(old / length) - 0.5, 0)
+    before = places.astype(np.int64)
+    share = np.asarray((places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis)), like=grid)
+    first, second = (grid.take(np.asarray(np.minimum(i, old - 1), like=grid), axis) for i in (before, before + 1))
+    return first + (second - first) * share

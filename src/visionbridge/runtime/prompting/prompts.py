@@ -1,0 +1,180 @@
+"""From a chat template's text to token ids, with one placeholder for each embedding of each image."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from visionbridge.bundle.text import Text
+from visionbridge.errors import VisionBridgeError, shortened
+from visionbridge.runtime.features import Features, ImageFeatures, flatten, images_by_prompt
+from visionbridge.runtime.prompting.escaping import MARK, added_tokens, dropping_marks, unescape
+from visionbridge.runtime.prompting.positions import image_attention_mask, position_ids, token_types
+from visionbridge.runtime.prompting.slots import Slot
+
+PaddingSide = Literal["left", "right"]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A batch of tokenized prompts. Each array is `[batch, length]` and int64, unless it says otherwise."""
+
+    input_ids: np.ndarray
+    attention_mask: np.ndarray
+    position_ids: np.ndarray
+    """For an LLM with M-RoPE, `[3, batch, length]`: time, row and column."""
+    token_type_ids: np.ndarray | None = None
+    """For an LLM that attends in both directions within each image (1) or within the whole prompt (0)."""
+    image_attention_mask: np.ndarray | None = None
+    """`[batch, length, images]`, for an LLM that reads images by cross-attention: which one each token sees."""
+    slots: tuple[Slot, ...] = ()
+    """What each image's place was made for, in order, which `stitch` checks."""
+
+
+def open_tokenizer(file: bytes | str) -> Any:
+    """From the contents of a `tokenizer.json`."""
+    from tokenizers import Tokenizer
+
+    tokenizer: Any = Tokenizer.from_str(file if isinstance(file, str) else file.decode())
+    # A saved tokenizer may carry the settings of its last use, and truncation would drop placeholders.
+    if hasattr(tokenizer, "compile"):  # tokenizers 1, which an installation without transformers gets
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def image_text(text: Text, image: ImageFeatures) -> str:
+    """What replaces one image's marker."""
+    layout, (down, across), count = text.layout, image.grid, len(image.embeddings)
+    if layout.tile is None or not down:
+        lines = [text.placeholder * across] * down if layout.line_break else [text.placeholder * count]
+        return layout.single.replace("{rows}", layout.line_break.join(lines))
+    parts = []
+    for row in range(down):
+        tile = layout.tile.replace("{row}", str(row + 1))
+        parts += [*(tile.replace("{column}", str(column + 1)) for column in range(across)), layout.row_end]
+    return "".join([*parts, layout.overview]).replace("{rows}", text.placeholder * (count // (down * across + 1)))
+
+
+def lacks_first_token(how: Text, text: str) -> bool:
+    """False if a chat template has already written the tokenizer's first token, as Gemma's and Llama's do."""
+    first = how.special_tokens.get("bos_token")
+    return not (
+        first and (text.replace(how.image_marker, "") if how.layout.place == "front" else text).startswith(first)
+    )
+
+
+def _question(text: str, how: Text) -> str:
+    first = how.special_tokens.get("bos_token", "")
+    return unescape(text).replace(how.image_marker, "").strip().removeprefix(first).strip()
+
+
+class Prompter:
+    def __init__(self, text: Text, tokenizer_file: bytes) -> None:
+        self._text, self._file, self.layout = text, tokenizer_file, text.layout
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self._file)
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return added_tokens(self._file)
+
+    def inner_ids(self, placeholder_id: int, image: ImageFeatures) -> list[int]:
+        """An image's ids from its first placeholder to its last, with this id for those."""
+        ids = np.array(self._encode(self._with_single_fences(image_text(self._text, image)), False))
+        places = np.flatnonzero(is_slot := ids == self._text.placeholder_id)
+        return list(np.where(is_slot, placeholder_id, ids)[places[0] : places[-1] + 1].tolist()) if places.size else []
+
+    def __call__(
+        self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool | None
+    ) -> Prompt:
+        texts, text = [texts] if isinstance(texts, str) else list(texts), self._text
+        if not texts or not all(isinstance(one, str) for one in texts):
+            raise VisionBridgeError("A prompt must be a string, or a list of them, as a chat template gives it.")
+        if padding_side not in ("left", "right"):
+            raise VisionBridgeError(f"padding_side must be 'left' or 'right', not {padding_side!r}.")
+        required = None if text.layout.place == "front" else text.image_marker
+        groups = images_by_prompt(features, [one.count(text.image_marker) for one in texts], required)
+        rows = [self._ids(one, images, add_special_tokens) for one, images in zip(texts, groups, strict=True)]
+        length = max(map(len, rows))
+        ids = np.full((len(rows), length), text.pad_id, np.int64)
+        mask = np.zeros_like(ids)
+        for index, row in enumerate(rows):
+            span = slice(length - len(row), length) if padding_side == "left" else slice(len(row))
+            ids[index, span], mask[index, span] = row, 1
+        slots = ids == text.placeholder_id
+        seen = None
+        if text.layout.place == "cross_attention":
+            seen = image_attention_mask(slots, ids == self.tokenizer.token_to_id(text.special_tokens["eos_token"]))
+        positions, types = position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots)
+        places = tuple(Slot.of(image, text.layout) for group in groups for image in group)
+        return Prompt(ids, mask, positions, types, seen, places)
+
+    def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> list[int]:
+        layout, pieces = self._text.layout, text.split(self._text.image_marker)
+        if add_special_tokens is None:
+            add_special_tokens = lacks_first_token(self._text, text)
+        if self._text.marker and self._text.placeholder in text:
+            raise VisionBridgeError(f"Write {self._text.marker} for an image, not {self._text.placeholder}.")
+        for image in images:
+            if image.prompt is not None and _question(image.prompt, self._text) != _question(text, self._text):
+                raise VisionBridgeError(
+                    f"The image was encoded for the prompt {shortened(image.prompt)}, and its embeddings depend on it. "
+                    "Encode it again for this one."
+                )
+        front = []
+        if layout.place == "front":
+            front = [self._text.placeholder_id] * sum(len(image.embeddings) for image in images)
+            pieces, images = ["".join(pieces)], []
+        if layout.spacing == "trimmed":
+            pieces = [piece.strip(" ") for piece in pieces]
+        pieces[-1] = layout.after_images + pieces[-1] + layout.end
+        shown = [layout.start * add_special_tokens, *(image_text(self._text, image) for image in images)]
+        text = "".join(image + piece for image, piece in zip(shown, pieces, strict=True))
+        text = self._with_single_fences(text)
+        if layout.spacing == "after_fence":
+            text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
+        automatic = add_special_tokens and not (layout.start or layout.after_images)
+        return front + self._encode(text, automatic)
+
+    def _with_single_fences(self, text: str) -> str:
+        return text.replace(self._text.layout.fence * 2, self._text.layout.fence)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizers = self._for_escaped_text if MARK in text else [self.tokenizer]
+        found = [list(map(int, one.encode(text, add_special_tokens=add_special_tokens).ids)) for one in tokenizers]
+        if len(found) == 1:
+            return found[0]
+        (usual, cut), added = found, set(self.added_tokens.values())
+        return usual if [id for id in usual if id in added] == [id for id in cut if id in added] else cut
+
+    @cached_property
+    def _for_escaped_text(self) -> list[Any]:
+        return list(map(open_tokenizer, dropping_marks(self._file)))
+
+
+def check_context(text: Text, prompt: Prompt, features: Features, context: int | None) -> None:
+    lengths = prompt.attention_mask.sum(1)
+    if context is None or lengths.max() < context:
+        return
+    budgets, images = [], iter(flatten(features)[0])
+    for length, slots in zip(lengths, (prompt.input_ids == text.placeholder_id).sum(1), strict=True):
+        counts: list[int] = []
+        while text.layout.place != "cross_attention" and sum(counts) < slots and (image := next(images, None)):
+            counts.append(len(image.embeddings))
+        if length >= context:
+            room = context - 1 - (length - sum(counts))
+            # The largest that fits, where an image that is already under it keeps its embeddings.
+            budgets.append(bisect_right(range(1, context), room, key=lambda n: sum(min(n, own) for own in counts)))
+    fix = f"Encode the images with max_tokens={min(budgets)} or less" if min(budgets) else "Shorten the text"
+    raise VisionBridgeError(
+        f"The prompt has {lengths.max()} tokens with its images, and the LLM's context is {context}. {fix}."
+    )

@@ -1,0 +1,93 @@
+"""Encodes image files into one safetensors file, in memory that does not grow with their embeddings."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from visionbridge.bundle.identity import tower_id
+from visionbridge.bundle.writing import refuse_other_kind, replacing
+from visionbridge.errors import BackendError, BudgetError, VisionBridgeError
+from visionbridge.progress import task
+from visionbridge.runtime.batching import windows
+from visionbridge.runtime.encoder import Encoder
+from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.requests import ImageRequest, Options
+from visionbridge.runtime.storage.files import FeatureWriter, holds_features
+
+# In one call: enough to fill a backend, and on a CPU few enough that progress shows.
+_CPU_TOKENS, _GPU_TOKENS, _MOST_IMAGES, _MOST_BYTES = 2048, 32768, 64, 256 * 2**20
+
+
+class NothingReadError(VisionBridgeError):
+    def __init__(self, out: Path, skipped: dict[str, str]) -> None:
+        super().__init__(f"No image could be read, so {out} was not written. {next(iter(skipped.values()), '')}")
+        self.skipped = skipped
+
+
+def name_of(path: Path) -> str:
+    return os.fsencode(path).decode("utf-8", "backslashreplace")
+
+
+def file_metadata(encoder: Encoder) -> dict[str, str]:
+    manifest = encoder.manifest
+    return {"source": manifest.source.name, "precision": encoder.precision, "tower": tower_id(manifest)}
+
+
+def usual_tokens(encoder: Encoder) -> int:
+    """How many tokens to encode in one call."""
+    return _CPU_TOKENS if encoder.gpu is None else _GPU_TOKENS
+
+
+def encode_to_file(
+    encoder: Encoder,
+    paths: Mapping[str, Path],
+    out: Path,
+    options: Options,
+    skip_unreadable: bool = False,
+    notes: Mapping[str, str] | None = None,
+) -> tuple[int, dict[str, str]]:
+    """Write each path's embeddings under its name. Returns their number, and the cause for each skipped name."""
+    refuse_other_kind(out, "a file of embeddings", holds_features)
+    metadata = (
+        file_metadata(encoder) | dict(notes or {}) | ({} if options.prompt is None else {"prompt": options.prompt})
+    )
+    total, skipped = 0, {}
+    with replacing(out) as partial, partial.open("wb") as stream, task("Encoding", len(paths)) as advance:
+        parts = 1 + bool(encoder.manifest.deepstack) + (options.reduction == "select")
+        writer = FeatureWriter(stream, paths, parts, metadata)
+        for name, result in _encoded(encoder, paths, options):
+            if isinstance(result, ImageFeatures):
+                writer.add(name, result)
+                total += len(result.embeddings)
+            elif skip_unreadable and _is_unreadable(result):
+                skipped[name] = str(result)
+            else:
+                raise result
+            advance(1)
+        if not total:
+            raise NothingReadError(out, skipped)
+        writer.finish()
+    return total, skipped
+
+
+def _is_unreadable(error: Exception) -> bool:
+    return isinstance(error, VisionBridgeError) and not isinstance(error, BackendError | BudgetError)
+
+
+def _encoded(
+    encoder: Encoder, paths: Mapping[str, Path], options: Options
+) -> Iterator[tuple[str, ImageFeatures | Exception]]:
+    def read(name: str) -> tuple[str, ImageRequest | VisionBridgeError, float]:
+        try:
+            request = ImageRequest(ImageSource.read(paths[name]), encoder.manifest, options)
+            size = len(request.source.content)  # type: ignore[arg-type]
+            return name, request, max(request.tokens() / usual_tokens(encoder), 1 / _MOST_IMAGES, size / _MOST_BYTES)
+        except VisionBridgeError as error:
+            return name, error, 1 / _MOST_IMAGES
+
+    for window in windows(map(read, paths), lambda item: item[2], 1):
+        yield from ((name, request) for name, request, _ in window if not isinstance(request, ImageRequest))
+        requests = {name: [request] for name, request, _ in window if isinstance(request, ImageRequest)}
+        for name, result in zip(requests, encoder.run_each(list(requests.values())), strict=True):
+            yield name, result[0] if isinstance(result, list) else result
