@@ -47,12 +47,11 @@ def encode_requests(
     looked_up = ((cache.capacity and cache.get(request.key)) or request for request in requests)
 
     # Plan: decode each image, and apply the geometry rule to its size, on several threads.
-    planned = plan_images(session, looked_up)
+    planned = _planned(session, looked_up)
 
     # Group a few images, and run the tower on them. A GPU works on one group while the next is being prepared.
-    outputs: deque[_TowerOutput | ImageFeatures] = deque()
-    for group in in_groups(session, planned):
-        outputs += _run_group(session, group, with_keys=cache.capacity > 0)
+    groups = _in_groups(session, planned)
+    outputs = deque(output for group in groups for output in _run_group(session, group, cache.capacity > 0))
 
     # Finish: wait for the tower, and postprocess each output, which is then dropped.
     session.finish()
@@ -70,11 +69,11 @@ def encode_requests(
     return Encoded(features, to_store)
 
 
-def plan_images(
+def _planned(
     session: Session, images: Iterable[ImageRequest | ImageFeatures]
 ) -> Iterator[PlannedImage | ImageFeatures]:
     def plan(image: ImageRequest | ImageFeatures) -> PlannedImage | ImageFeatures:
-        return plan_request(session, image) if isinstance(image, ImageRequest) else image
+        return _plan(session, image) if isinstance(image, ImageRequest) else image
 
     def memory(image: ImageRequest | ImageFeatures) -> int:
         return session.memory(image) if isinstance(image, ImageRequest) else 0
@@ -82,13 +81,13 @@ def plan_images(
     return in_parallel(plan, images, session.threads, memory)
 
 
-def plan_request(session: Session, request: ImageRequest) -> PlannedImage:
+def _plan(session: Session, request: ImageRequest) -> PlannedImage:
     decoded = session.decode(request.source)
     plan = request.plan(*decoded.size)
     return PlannedImage(request, plan, session.preprocess(decoded, plan))
 
 
-def in_groups(
+def _in_groups(
     session: Session, images: Iterable[PlannedImage | ImageFeatures]
 ) -> Iterator[list[PlannedImage | ImageFeatures]]:
     return windows(images, lambda image: session.share_of_group(image) if isinstance(image, PlannedImage) else 0, 1)
@@ -96,7 +95,7 @@ def in_groups(
 
 def tiles_made_by(session: Session, request: ImageRequest) -> np.ndarray:
     """One image's tiles as this session makes them, for comparing with another's."""
-    (tiles,) = [session.copy(window.tiles) for window in session.make_tiles([plan_request(session, request)])]
+    (tiles,) = [session.copy(window.tiles) for window in session.make_tiles([_plan(session, request)])]
     return tiles
 
 
