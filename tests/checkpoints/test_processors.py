@@ -13,7 +13,7 @@ from tiny import MODELS, SQUARE
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.export import export_model
-from visionbridge.export.sources.models import load_subject
+from visionbridge.export.sources.models import load_model_source
 from visionbridge.integrations import transformers as integration
 
 (IMAGE,) = pictures((70, 50))
@@ -50,7 +50,7 @@ def in_separate_files(folder, settings=None):
 def test_settings_that_an_old_processor_lacks_come_from_the_models_config(name, settings, tmp_path):
     model, processor = saved(name, tmp_path)
     in_separate_files(tmp_path, settings)
-    ours = load_subject(Checkpoint.find(tmp_path), None, {}).language.processor
+    ours = load_model_source(Checkpoint.find(tmp_path), None, {}).language.processor
     ids = [own_inputs(model, one, "<image>Why?", [IMAGE])["input_ids"].tolist() for one in (ours, processor)]
     assert ids[0] == ids[1]
     assert ours.chat_template == processor.chat_template

@@ -20,7 +20,7 @@ from visionbridge.checkpoints import locating
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.checkpoints.partial_loading import load_tower
 from visionbridge.export import export_model
-from visionbridge.export.sources.models import load_subject
+from visionbridge.export.sources.models import load_model_source
 from visionbridge.integrations import transformers as integration
 
 (IMAGE,) = pictures((70, 50))
@@ -36,12 +36,12 @@ def without_weights(name, folder):
 
 
 def tower_of(folder):
-    return load_subject(Checkpoint.find(folder), None, {})
+    return load_model_source(Checkpoint.find(folder), None, {})
 
 
 def assert_as_in_transformers(folder, processor):
     theirs, subject = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32), tower_of(folder)
-    assert relative_error(subject.reference.image_rows(IMAGE), reference_rows(theirs, processor, IMAGE)) < 1e-6
+    assert relative_error(subject.reference.image_embeddings(IMAGE), reference_rows(theirs, processor, IMAGE)) < 1e-6
     sample = subject.language.embedding
     np.testing.assert_array_equal(sample.rows, theirs.get_input_embeddings().weight.detach()[sample.ids])
 
@@ -156,7 +156,7 @@ def test_the_attention_that_a_model_was_trained_with_need_not_be_installed(tmp_p
     model, processor, tensors = without_weights("idefics3", tmp_path)
     write_weights(tensors, tmp_path)
     edit_json(tmp_path / "config.json", lambda config: config.update(attn_implementation="flash_attention_2"))
-    rows = tower_of(tmp_path).reference.image_rows(IMAGE)
+    rows = tower_of(tmp_path).reference.image_embeddings(IMAGE)
     assert relative_error(rows, reference_rows(model, processor, IMAGE)) < 1e-6
 
 

@@ -157,6 +157,6 @@ def test_bench_says_when_int8_is_no_faster(run, exported, monkeypatch, seconds, 
     def race(title, contenders, *_):
         return {name: Timing.of([seconds if "int8" in name else 1]) for name in contenders}
 
-    monkeypatch.setattr(suite, "race", race)
+    monkeypatch.setattr(suite, "time_in_turns", race)
     options = "--precision", "fp32,int8", "--peers", "none", "--backend", "cpu"
     assert ("int8 is no faster than fp32" in run("bench", exported("idefics3").bundle, *options).out) == said

@@ -61,9 +61,9 @@ class Objective:
         self._llm, self._tokenizer, self._text = llm, language.tokenizer, write_language(language, scratch)
         self._prompter = Prompter(self._text, (scratch / self._text.tokenizer).read_bytes())
 
-    def __call__(self, rows: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, int]:
+    def __call__(self, embeddings: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, int]:
         """The summed loss of the answers' tokens, and their number. `rows` is `[batch, rows, hidden]`."""
-        pairs = [self._ids(caption, rows.shape[1]) for caption in captions]
+        pairs = [self._ids(caption, embeddings.shape[1]) for caption in captions]
         length, longest = max(len(a) + len(b) for a, b in pairs), max(len(answer) for _, answer in pairs)
         ids, mask = (torch.zeros(len(pairs), length, dtype=torch.long) for _ in range(2))
         labels = torch.full((len(pairs), longest), _IGNORED)
@@ -73,10 +73,10 @@ class Objective:
             ids[row, start:], mask[row, start:] = torch.tensor(asked + answer), 1
             labels[row, -len(answer) :] = torch.tensor(answer)
         slots = (ids == self._text.placeholder_id) & mask.bool()
-        ids, mask, labels, slots = (x.to(rows.device) for x in (ids[:, :-1], mask[:, :-1], labels, slots[:, :-1]))
-        embeddings = self._llm.get_input_embeddings()(ids.masked_fill(slots, 0))
+        ids, mask, labels, slots = (x.to(embeddings.device) for x in (ids[:, :-1], mask[:, :-1], labels, slots[:, :-1]))
+        text = self._llm.get_input_embeddings()(ids.masked_fill(slots, 0))
         logits = self._llm(
-            inputs_embeds=embeddings.masked_scatter(slots[..., None], rows.to(embeddings.dtype)),
+            inputs_embeds=text.masked_scatter(slots[..., None], embeddings.to(text.dtype)),
             attention_mask=mask,
             position_ids=(mask.cumsum(1) - 1) * mask,
             logits_to_keep=longest,
@@ -85,9 +85,9 @@ class Objective:
         loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
         return loss, int((labels != _IGNORED).sum())
 
-    def _ids(self, caption: Caption, rows: int) -> tuple[list[int], list[int]]:
+    def _ids(self, caption: Caption, tokens: int) -> tuple[list[int], list[int]]:
         text = chat_text(self._tokenizer, self._text, False, caption.question, 1)
-        asked = self._prompter(text, [ImageFeatures(np.empty((rows, 0)))], "left", None).input_ids[0].tolist()
+        asked = self._prompter(text, [ImageFeatures(np.empty((tokens, 0)))], "left", None).input_ids[0].tolist()
         answer = self._tokenizer(caption.answer, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         answer += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         if self._text.placeholder_id in answer:

@@ -13,7 +13,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from visionbridge.bench import peers
-from visionbridge.bench.timing import Timing, race, synthetic_jpegs
+from visionbridge.bench.timing import Timing, synthetic_jpegs, time_in_turns
 from visionbridge.bench.workloads import Workload
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_embeddings, compare_pixels, token_errors
@@ -38,23 +38,23 @@ _WARM_UP = 4  # enough for a shape to be captured in a graph, by us and by PyTor
 class TowerCheck:
     """Gates encoders against PyTorch's FP32, and times those in `encoders` against the peers."""
 
-    def __init__(self, subject: TowerSource, workload: Workload) -> None:
+    def __init__(self, source: TowerSource, workload: Workload) -> None:
         torch.backends.cudnn.allow_tf32 = False  # the reference is FP32
-        self.subject, self._load, self._device = subject, workload, str(torch_device())
-        self._reference = replace(subject.reference, model=copy.deepcopy(subject.reference.model).to(self._device))
+        self.source, self._load, self._device = source, workload, str(torch_device())
+        self._reference = replace(source.reference, model=copy.deepcopy(source.reference.model).to(self._device))
         self._files = {size: synthetic_jpegs(*size, max(workload.counts)) for size in workload.sizes}
         self._usual_files = self._files[workload.sizes[0]]
-        self._is_native = subject.geometry.is_native
+        self._is_native = source.geometry.is_native
         self.encoders: dict[str, Encoder] = {}
-        self._peers: dict[str, peers.Peer] = {DOCUMENTED: peers.documented(subject, self._device, torch.float16)}
+        self._peers: dict[str, peers.Peer] = {DOCUMENTED: peers.documented(source, self._device, torch.float16)}
         self._tuned: peers.Tuned | None = None
         # As many items as the usual image has, or as one full call has.
         images = map(load_image, self._usual_files)
         self._host_items = together(
-            [item for one in images for item in self._reference.items(one, subject.instruction())]
+            [item for one in images for item in self._reference.items(one, source.instruction())]
         )
         (self._items,) = _uploaded([self._host_items])
-        self._expected = self._reference.rows(self._host_items[:64])
+        self._expected = self._reference.embeddings(self._host_items[:64])
         self._usual = len(self._items) // len(self._usual_files)
 
     def gates(self, encoder: Encoder) -> dict[str, GateResult]:
@@ -67,15 +67,17 @@ class TowerCheck:
             _warm(partial(encoder.tower.run, items[:batch], on_device=True))
         gates = {}
         for batch in sorted({1, max(self._usual, 8), largest}):
-            rows = encoder.tower.run(items[:batch])
-            gates[f"{batch} items"] = compare_embeddings(zip(rows, self._expected, strict=False), encoder.precision)
+            embeddings = encoder.tower.run(items[:batch])
+            gates[f"{batch} items"] = compare_embeddings(
+                zip(embeddings, self._expected, strict=False), encoder.precision
+            )
         pixels = []
         for case, files in list(self._cases().items())[1::2]:
             image = load_image(files[-1])
-            rows = to_numpy(_encode(encoder, files)[-1].embeddings)
-            if self.subject.reader is None:  # the model's own call would need the question too
-                expected = self._reference.image_rows(image)[: len(rows)]
-                gates[f"the last JPEG of {case}"] = compare_embeddings([(rows, expected)], encoder.precision)
+            embeddings = to_numpy(_encode(encoder, files)[-1].embeddings)
+            if self.source.reader is None:  # the model's own call would need the question too
+                expected = self._reference.image_embeddings(image)[: len(embeddings)]
+                gates[f"the last JPEG of {case}"] = compare_embeddings([(embeddings, expected)], encoder.precision)
             with encoder.tower.session() as session:
                 tiles = tiles_made_by(session, ImageRequest(ImageSource.read(image), encoder.manifest))
             pixels.append((tiles, tiles_of(self._reference.items(image))))
@@ -84,8 +86,8 @@ class TowerCheck:
 
     def add_tuned_peer(self) -> None:
         """Only for plain tiles: a picture's length and windows are data, which breaks the graphs that it relies on."""
-        if len(self.subject.inputs) == 1 and self.subject.reference.calls.tile_features is None:
-            tuned = peers.Tuned(self.subject, self._device)
+        if len(self.source.inputs) == 1 and self.source.reference.calls.tile_features is None:
+            tuned = peers.Tuned(self.source, self._device)
             for files in self._cases().values():
                 _warm(partial(tuned, files))
             self._peers[TUNED] = self._tuned = tuned
@@ -97,26 +99,30 @@ class TowerCheck:
             theirs = {name: partial(peer, files) for name, peer in self._peers.items()}
             theirs[DOCUMENTED]()
             # Apart, since the GPU idles and slows down during the documented path's long work on the CPU.
-            timings = self._race(case, ours | {name: run for name, run in theirs.items() if name != DOCUMENTED})
-            timings |= race(case, {DOCUMENTED: theirs[DOCUMENTED]}, min(self._load.rounds, 2), 2 * self._load.seconds)
+            timings = self._time_in_turns(
+                case, ours | {name: run for name, run in theirs.items() if name != DOCUMENTED}
+            )
+            timings |= time_in_turns(
+                case, {DOCUMENTED: theirs[DOCUMENTED]}, min(self._load.rounds, 2), 2 * self._load.seconds
+            )
             results[case] = _with_ratios(timings, ours, theirs)
         return results
 
     def peer_accuracy(self) -> dict[str, float]:
         """Each peer's mean cosine to the FP32 reference, from the same JPEG."""
         files = self._usual_files[:1]
-        if self.subject.reader is None:
-            expected = self._reference.image_rows(load_image(files[0]))
+        if self.source.reader is None:
+            expected = self._reference.image_embeddings(load_image(files[0]))
         else:
             expected = self._expected[0]
         found = {name: run(files).cpu().numpy() for name, run in self._peers.items()}
-        return {name: float(token_errors(rows, expected)[0].mean()) for name, rows in found.items()}
+        return {name: float(token_errors(embeddings, expected)[0].mean()) for name, embeddings in found.items()}
 
     def tower_alone(self) -> dict[str, Any]:
         with FlopCounterMode(display=False) as counter, torch.no_grad():
-            arrays = {self.subject.inputs[0].name: self._host_items.items[:1], **self._host_items.tables}
-            module = in_half_precision(self.subject.module, torch.float16).to(self._device)
-            module(*(torch.tensor(arrays[spec.name], device=self._device) for spec in self.subject.inputs))
+            arrays = {self.source.inputs[0].name: self._host_items.items[:1], **self._host_items.tables}
+            module = in_half_precision(self.source.module, torch.float16).to(self._device)
+            module(*(torch.tensor(arrays[spec.name], device=self._device) for spec in self.source.inputs))
         flop, rate = counter.get_total_flops(), self._matrix_rate()
         results: dict[str, Any] = {"gflop_per_tile": flop / 1e9, "matrix_tflop_per_second": rate / 1e12}
         for batch in self._batches():
@@ -128,7 +134,7 @@ class TowerCheck:
             if self._tuned is not None:
                 values = self._tuned.pixel_values(self._usual_files[: batch // self._usual])
                 _warm(theirs.setdefault(TUNED, partial(self._tuned.tower, values)))
-            timings = self._race(f"{batch} tiles", ours | theirs)
+            timings = self._time_in_turns(f"{batch} tiles", ours | theirs)
             results[f"{batch} tiles"] = entries = _with_ratios(timings, ours, theirs)
             for name, timing in timings.items():
                 entries[name]["share_of_matrix_rate"] = round(flop * batch / timing.median / rate, 3)
@@ -141,13 +147,13 @@ class TowerCheck:
         """
         if not self._is_native:
             return None
-        model, results = in_half_precision(self.subject.reference.model, torch.float16).to(self._device), {}
-        processor, random = peers.default_processor(self.subject), np.random.default_rng(0)
+        model, results = in_half_precision(self.source.reference.model, torch.float16).to(self._device), {}
+        processor, random = peers.default_processor(self.source), np.random.default_rng(0)
         for edge in self._load.mixed_edges:
             sizes = random.integers(edge * 3 // 4, edge * 5 // 4, (max(self._load.counts), 2)).tolist()
             images = [scene(width, height, seed) for seed, (width, height) in enumerate(sizes)]
             by_grid: dict[Any, list[Batch]] = {}
-            for item in (item for image in images for item in our_items(self.subject.geometry, image)):
+            for item in (item for image in images for item in our_items(self.source.geometry, image)):
                 by_grid.setdefault(grid_of(item), []).append(item)
             batches = list(map(together, by_grid.values()))
             ours: dict[str, Callable[[], Any]] = {
@@ -156,12 +162,12 @@ class TowerCheck:
             }
             inputs = transformers.BatchFeature(processor(images)).to(self._device, torch.float16)
             theirs: dict[str, Callable[[], Any]] = {
-                "packed PyTorch": partial(peers.finished_features, self.subject, model, inputs)
+                "packed PyTorch": partial(peers.finished_features, self.source, model, inputs)
             }
-            for run in (contenders := ours | theirs).values():
+            for run in (candidates := ours | theirs).values():
                 _warm(run)
             case = f"{len(images)} images of about {edge}x{edge}, in {len(batches)} sizes"
-            results[case] = _with_ratios(self._race(case, contenders), ours, theirs)
+            results[case] = _with_ratios(self._time_in_turns(case, candidates), ours, theirs)
         return results
 
     def overhead(self) -> dict[str, Any]:
@@ -175,13 +181,13 @@ class TowerCheck:
                 graphs, session.graphs = session.graphs, RecurringShapes(session.runner, sightings=1)
                 session.run(batch)
                 (tower,), session.graphs = session.graphs.captured.values(), graphs
-            contenders: dict[str, Callable[[], object]] = {
+            candidates: dict[str, Callable[[], object]] = {
                 "graph": partial(_then, tower.launch, session.drain),
                 "tiles_to_embeddings": partial(encoder.tower.run, batch, on_device=True),
             }
             if len(batch) == len(items):
-                contenders["jpeg_to_embeddings"] = partial(_encode, encoder, self._usual_files[:1])
-            timings = race("the overhead", contenders, 4 * self._load.rounds, self._load.seconds)
+                candidates["jpeg_to_embeddings"] = partial(_encode, encoder, self._usual_files[:1])
+            timings = time_in_turns("the overhead", candidates, 4 * self._load.rounds, self._load.seconds)
             graph = timings.pop("graph").median
             added = {f"{way}_adds_ms": (timing.median - graph) * 1e3 for way, timing in timings.items()}
             results[name] = {"graph_ms": graph * 1e3, **added}
@@ -206,10 +212,10 @@ class TowerCheck:
         left, right = torch.randn(2, edge, edge, device=self._device, dtype=torch.float16)
         multiply = partial(_then, *[partial(torch.mm, left, right)] * 10, cupy.cuda.runtime.deviceSynchronize)
         multiply()
-        return 10 * 2 * edge**3 / self._race("a matrix product", {"": multiply})[""].median
+        return 10 * 2 * edge**3 / self._time_in_turns("a matrix product", {"": multiply})[""].median
 
-    def _race(self, title: str, contenders: Mapping[str, Callable[[], Any]]) -> dict[str, Timing]:
-        return race(title, contenders, self._load.rounds, self._load.seconds)
+    def _time_in_turns(self, title: str, candidates: Mapping[str, Callable[[], Any]]) -> dict[str, Timing]:
+        return time_in_turns(title, candidates, self._load.rounds, self._load.seconds)
 
     def _items_for(self, encoder: Encoder) -> Batch:
         return self._host_items if _is_on_host(encoder) else self._items

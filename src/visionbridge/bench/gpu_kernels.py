@@ -5,7 +5,7 @@ from functools import partial
 import cupy
 import numpy as np
 
-from visionbridge.bench.timing import race
+from visionbridge.bench.timing import time_in_turns
 from visionbridge.bench.workloads import Workload
 from visionbridge.bundle.gates import compare_embeddings, compare_pixels
 from visionbridge.bundle.manifest import GateResult
@@ -50,7 +50,7 @@ def times(workload: Workload) -> dict[str, float]:
     for width, height in workload.sizes:
         pixels = cupy.asarray(np.zeros((height, width, 3), np.uint8))
         runs = {f"{width}x{height} for {name}": partial(_tiles, rule, pixels, tools) for name, rule in _RULES.items()}
-        timings = race("resizing", runs, workload.rounds, workload.seconds / 10)
+        timings = time_in_turns("resizing", runs, workload.rounds, workload.seconds / 10)
         results |= {name: round(timing.median * 1e3, 3) for name, timing in timings.items()}
     return results
 

@@ -115,7 +115,7 @@ class Check:
 
         if bundle := steps.prepare("export", partial(self._bundle, model, "fp16")):
             check = self._tower_check(model, steps)
-            load = partial(compiled_encoder, bundle, check.subject.module, cache_bytes=0)
+            load = partial(compiled_encoder, bundle, check.source.module, cache_bytes=0)
             _measure(steps, check, {"torch fp16": load})
 
     def engine(self, model: Model, precision: str, steps: Steps) -> None:
@@ -180,11 +180,11 @@ class Check:
 
     def _tower_check(self, model: Model, steps: Steps) -> Any:
         from visionbridge.bench.gpu import TowerCheck
-        from visionbridge.export.sources.models import load_subject
+        from visionbridge.export.sources.models import load_model_source
 
         steps.keep("versions", _versions())
         steps.keep("weights", "seeded random" if model.make else "the checkpoint's")
-        return TowerCheck(load_subject(*model.load(), {}), self.workload)
+        return TowerCheck(load_model_source(*model.load(), {}), self.workload)
 
 
 def _measure(steps: Steps, check: Any, loaders: Mapping[str, Callable[[], Encoder]]) -> None:

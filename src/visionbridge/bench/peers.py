@@ -24,13 +24,13 @@ Peer = Callable[[Sequence[bytes]], Tensor]
 """Files in; all their rows out, `[rows, hidden]`, finished, on the device."""
 
 
-def default_processor(subject: TowerSource) -> Callable[..., dict[str, Any]]:
+def default_processor(source: TowerSource) -> Callable[..., dict[str, Any]]:
     """From images to the model's inputs, with transformers' default and faster image processor."""
-    reference = subject.reference
+    reference = source.reference
     images, name = reference.image_processor, type(reference.image_processor).__name__
     if name.endswith("Pil"):
         reference = replace(reference, processor=getattr(transformers, name.removesuffix("Pil"))(**settings_of(images)))
-    ids = subject.instruction()
+    ids = source.instruction()
     extra = {} if ids is None else {"instruction": torch.tensor(ids)}
     return lambda images, **options: {**reference.inputs(images, **options), **extra}
 
@@ -39,8 +39,8 @@ def _tiles(inputs: dict[str, Any]) -> Tensor:
     return inputs["pixel_values"].reshape(-1, *inputs["pixel_values"].shape[-3:])
 
 
-def _require_tiles(subject: TowerSource) -> None:
-    if len(subject.inputs) > 1 or subject.reference.calls.tile_features is not None:
+def _require_tiles(source: TowerSource) -> None:
+    if len(source.inputs) > 1 or source.reference.calls.tile_features is not None:
         raise VisionBridgeError("it is timed only for towers that take plain tiles")
 
 
@@ -48,26 +48,26 @@ def _decoded(files: Sequence[bytes]) -> list[Image.Image]:
     return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
 
 
-def _finished(rows: Any) -> Tensor:
-    rows = joined(rows)
-    if rows.is_cuda:
-        torch.cuda.synchronize(rows.device)
-    return rows
+def _finished(embeddings: Any) -> Tensor:
+    embeddings = joined(embeddings)
+    if embeddings.is_cuda:
+        torch.cuda.synchronize(embeddings.device)
+    return embeddings
 
 
 @torch.inference_mode()
-def finished_features(subject: TowerSource, model: Any, inputs: Any) -> Tensor:
-    return _finished(subject.reference.calls.features(model, inputs))
+def finished_features(source: TowerSource, model: Any, inputs: Any) -> Tensor:
+    return _finished(source.reference.calls.features(model, inputs))
 
 
-def documented(subject: TowerSource, device: str, dtype: torch.dtype) -> Peer:
+def documented(source: TowerSource, device: str, dtype: torch.dtype) -> Peer:
     """transformers as its documentation has it: Pillow, the processor, and `get_image_features` with SDPA."""
-    processor = default_processor(subject)
-    model = copy.deepcopy(subject.reference.model).to(device, dtype)
+    processor = default_processor(source)
+    model = copy.deepcopy(source.reference.model).to(device, dtype)
 
     def run(files: Sequence[bytes]) -> Tensor:
         inputs = transformers.BatchFeature(processor(_decoded(files))).to(device, dtype)
-        return finished_features(subject, model, inputs)
+        return finished_features(source, model, inputs)
 
     return run
 
@@ -78,13 +78,13 @@ class Tuned:
     It compiles our thin wrapper, anew for each batch size, since `get_image_features` would break the graph.
     """
 
-    def __init__(self, subject: TowerSource, device: str) -> None:
-        _require_tiles(subject)
-        self._processor, self._device = default_processor(subject), device
+    def __init__(self, source: TowerSource, device: str) -> None:
+        _require_tiles(source)
+        self._processor, self._device = default_processor(source), device
         # Where padding only builds a large mask that nothing reads, it is turned off.
-        makes_mask = "pixel_attention_mask" in subject.reference.image_processor.model_input_names
+        makes_mask = "pixel_attention_mask" in source.reference.image_processor.model_input_names
         self._options = {"device": device} | ({"do_pad": False} if makes_mask else {})
-        body = copy.deepcopy(subject.body).to(device, torch.float16)
+        body = copy.deepcopy(source.body).to(device, torch.float16)
         self._body = torch.compile(body, mode="reduce-overhead", dynamic=False, fullgraph=True)
 
     @torch.no_grad()
@@ -102,20 +102,20 @@ class Tuned:
         return self.tower(self.pixel_values(files))
 
 
-def exported(subject: TowerSource, folder: Path) -> Peer:
+def exported(source: TowerSource, folder: Path) -> Peer:
     """transformers' own ONNX export of `get_image_features`, with its fusions, on ONNX Runtime's CPU provider."""
     import onnxruntime
     from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
 
-    _require_tiles(subject)
-    processor, reference = default_processor(subject), subject.reference
+    _require_tiles(source)
+    processor, reference = default_processor(source), source.reference
     model = copy.deepcopy(reference.model)
 
     def forward(pixel_values: Tensor) -> Tensor:
         return _finished(reference.calls.features(model, {"pixel_values": pixel_values}))
 
     model.forward = forward
-    sample = {"pixel_values": torch.randn(1, 3, subject.geometry.tile[1], subject.geometry.tile[0])}
+    sample = {"pixel_values": torch.randn(1, 3, source.geometry.tile[1], source.geometry.tile[0])}
     with quietly():
         OnnxExporter().export(model, sample, config=OnnxConfig(ort_fusions="cpu")).save_pretrained(folder)
     options = onnxruntime.SessionOptions()
@@ -125,7 +125,7 @@ def exported(subject: TowerSource, folder: Path) -> Peer:
     def run(files: Sequence[bytes]) -> Tensor:
         # A tile at a time, which is its fastest on a CPU.
         tiles = _tiles(processor(_decoded(files))).split(1)
-        rows = [session.run(None, {"pixel_values": tile.numpy()})[0] for tile in tiles if tile.any()]
-        return _finished(list(map(torch.from_numpy, rows)))
+        embeddings = [session.run(None, {"pixel_values": tile.numpy()})[0] for tile in tiles if tile.any()]
+        return _finished(list(map(torch.from_numpy, embeddings)))
 
     return run

@@ -57,16 +57,16 @@ def encoder_config(width: int, layers: int, heads: int, image: int, patch: int) 
     }
 
 
-def text_config(words: Any, hidden: int, **settings: Any) -> dict[str, Any]:
+def text_config(vocabulary: Any, hidden: int, **settings: Any) -> dict[str, Any]:
     """The settings of a one-layer LLM: only its width matters to a tower."""
-    text = {"hidden_size": hidden, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": len(words)}
+    text = {"hidden_size": hidden, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": len(vocabulary)}
     text |= {"num_attention_heads": hidden // 16, "num_key_value_heads": hidden // 16, "max_position_embeddings": 32768}
     return text | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | settings
 
 
-def language(words: Any, hidden: int, image: str = "<image>", **settings: Any) -> dict[str, Any]:
-    text = text_config(words, hidden, **{"model_type": "llama"} | settings)
-    return {"text_config": text, "image_token_id": words.convert_tokens_to_ids(image), "pad_token_id": 0}
+def language(vocabulary: Any, hidden: int, image: str = "<image>", **settings: Any) -> dict[str, Any]:
+    text = text_config(vocabulary, hidden, **{"model_type": "llama"} | settings)
+    return {"text_config": text, "image_token_id": vocabulary.convert_tokens_to_ids(image), "pad_token_id": 0}
 
 
 @torch.no_grad()
@@ -89,9 +89,9 @@ def idefics3(
     encoder: dict[str, Any], hidden: int, shuffle: int, longest_edge: int, family: str = "Idefics3", seed: int = 0
 ) -> tuple[Any, Any]:
     """A model and its processor. `family` may also be SmolVLM."""
-    words, side = tokenizer(), encoder["image_size"]
+    vocabulary, side = tokenizer(), encoder["image_size"]
     config = getattr(transformers, f"{family}Config")(
-        vision_config=encoder, scale_factor=shuffle, **language(words, hidden)
+        vision_config=encoder, scale_factor=shuffle, **language(vocabulary, hidden)
     )
     settings: dict[str, Any] = {"size": {"longest_edge": longest_edge}, "max_image_size": {"longest_edge": side}}
     name = f"{family}ImageProcessor"
@@ -103,9 +103,9 @@ def idefics3(
             settings["resample"] = Image.Resampling.BICUBIC
     images = getattr(transformers, name)(**settings)
     videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}
-    rows = (side // encoder["patch_size"] // shuffle) ** 2
+    tokens = (side // encoder["patch_size"] // shuffle) ** 2
     processor = getattr(transformers, f"{family}Processor")(
-        images, words, image_seq_len=rows, chat_template=_TEMPLATE, **videos
+        images, vocabulary, image_seq_len=tokens, chat_template=_TEMPLATE, **videos
     )
     return randomized(config, seed), processor
 
@@ -119,12 +119,12 @@ def llava(
     seed: int = 0,
 ) -> tuple[Any, Any]:
     """A model and its processor. `kind` may also be siglip."""
-    words, side = tokenizer(), encoder["image_size"]
+    vocabulary, side = tokenizer(), encoder["image_size"]
     config = transformers.LlavaConfig(
         vision_config={**encoder, "model_type": f"{kind}_vision_model"},
         vision_feature_layer=layer,
         vision_feature_select_strategy=strategy,
-        **language(words, hidden),
+        **language(vocabulary, hidden),
     )
     square = {"height": side, "width": side}
     if kind == "clip":
@@ -132,26 +132,26 @@ def llava(
     else:
         images = transformers.SiglipImageProcessor(size=square)
     processor = transformers.LlavaProcessor(
-        images, words, encoder["patch_size"], strategy, _TEMPLATE, num_additional_image_tokens=int(kind == "clip")
+        images, vocabulary, encoder["patch_size"], strategy, _TEMPLATE, num_additional_image_tokens=int(kind == "clip")
     )
     return randomized(config, seed), processor
 
 
-def qwen(family: str, vision: dict[str, Any], hidden: int, cells: tuple[int, int], **text: Any) -> tuple[Any, Any]:
+def qwen(family: str, vision: dict[str, Any], hidden: int, tokens: tuple[int, int], **text: Any) -> tuple[Any, Any]:
     """A model and its processor. `family` is the start of its config's name, and `cells` bounds an image's tokens."""
-    words, side = tokenizer(*_QWEN_TOKENS.values()), vision["patch_size"] * 2
+    vocabulary, side = tokenizer(*_QWEN_TOKENS.values()), vision["patch_size"] * 2
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
     config = getattr(transformers, f"{family}Config")(
         vision_config=vision,
-        text_config=text_config(words, hidden, rope_parameters=rope, **text),
-        **{name: words.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()},
+        text_config=text_config(vocabulary, hidden, rope_parameters=rope, **text),
+        **{name: vocabulary.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()},
     )
-    size = {"shortest_edge": cells[0] * side**2, "longest_edge": cells[1] * side**2}
+    size = {"shortest_edge": tokens[0] * side**2, "longest_edge": tokens[1] * side**2}
     images = transformers.Qwen2VLImageProcessor(size=size, patch_size=vision["patch_size"])
     videos = getattr(transformers, f"{family[:5]}VLVideoProcessor")()
     processor = getattr(transformers, "Qwen3VLProcessor" if family.startswith("Qwen3") else f"{family}Processor")
     marker = "<|vision_start|><|image_pad|><|vision_end|>"
-    return randomized(config), processor(images, words, videos, chat_template=template(marker))
+    return randomized(config), processor(images, vocabulary, videos, chat_template=template(marker))
 
 
 _QWEN_2_5 = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "patch_size": 14}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from visionbridge.bench import startup
-from visionbridge.bench.timing import Timing, race, synthetic_jpegs
+from visionbridge.bench.timing import Timing, synthetic_jpegs, time_in_turns
 from visionbridge.bundle.folder import PathLike
 from visionbridge.bundle.gates import compare_pixels, token_errors
 from visionbridge.bundle.manifest import split_names
@@ -90,15 +90,15 @@ def run_suite(
             require("Timing peers", "export")
             from visionbridge.export.sources.models import load_source
 
-            subject = load_source(first.bundle, model, None, trust_remote_code)
-            runs |= _peers(names, subject, first, Path(folder), results.notes)
-        results.sections.append(_bytes_to_rows(runs, files, batch, rounds))
+            source = load_source(first.bundle, model, None, trust_remote_code)
+            runs |= _peers(names, source, first, Path(folder), results.notes)
+        results.sections.append(_bytes_to_embeddings(runs, files, batch, rounds))
     times = {entry.name: entry.timing.median for entry in results.sections[0].entries}
     for encoder in encoders[1:]:
         if times[_label(first)] < times[_label(encoder)] * _FASTER:
             results.notes.append(f"{encoder.precision} is no faster than {first.precision} on this machine.")
     if names:
-        results.sections += [_resizing(first, subject), _startup(first, model, device, rounds)]
+        results.sections += [_resizing(first, source), _startup(first, model, device, rounds)]
     return results
 
 
@@ -111,17 +111,17 @@ def _label(encoder: Encoder) -> str:
     return f"visionbridge, {encoder.backend} {encoder.precision}"
 
 
-def _peers(names: Sequence[str], subject: Any, ours: Encoder, folder: Path, notes: list[str]) -> dict[str, Run]:
+def _peers(names: Sequence[str], source: Any, ours: Encoder, folder: Path, notes: list[str]) -> dict[str, Run]:
     import torch
 
     from visionbridge.bench import peers
 
     device = "cpu" if ours.tower.gpu is None else f"cuda:{ours.tower.gpu.index}"
     makers: dict[str, Callable[[], Run]] = {
-        "transformers": partial(peers.documented, subject, device, torch.float32 if device == "cpu" else torch.float16),
-        "transformers-bf16": partial(peers.documented, subject, device, torch.bfloat16),
-        "onnx": partial(peers.exported, subject, folder),
-        "tuned": partial(peers.Tuned, subject, device),
+        "transformers": partial(peers.documented, source, device, torch.float32 if device == "cpu" else torch.float16),
+        "transformers-bf16": partial(peers.documented, source, device, torch.bfloat16),
+        "onnx": partial(peers.exported, source, folder),
+        "tuned": partial(peers.Tuned, source, device),
     }
     runs = {}
     for name in names:
@@ -133,23 +133,25 @@ def _peers(names: Sequence[str], subject: Any, ours: Encoder, folder: Path, note
     return runs
 
 
-def _bytes_to_rows(runs: Mapping[str, Run], files: Sequence[bytes], batch: int, rounds: int) -> Section:
+def _bytes_to_embeddings(runs: Mapping[str, Run], files: Sequence[bytes], batch: int, rounds: int) -> Section:
     calls = [files[start : start + batch] for start in range(0, len(files), batch)]
     remarks, ours = {}, None
     with task("Warming up", len(runs)) as advance:
         for name, run in runs.items():
-            rows = _to_numpy(result := run(calls[0]))
+            embeddings = _to_numpy(result := run(calls[0]))
             if "cpu" not in str(getattr(result, "device", name)):
                 for call in calls * 3:  # each shape is compiled and captured before it is timed
                     run(call)
             if ours is None:
-                ours = rows
-            elif rows.shape == ours.shape:
-                remarks[name] = f"mean cosine to the first: {token_errors(rows, ours)[0].mean():.6f}"
+                ours = embeddings
+            elif embeddings.shape == ours.shape:
+                remarks[name] = f"mean cosine to the first: {token_errors(embeddings, ours)[0].mean():.6f}"
             else:
-                remarks[name] = f"gives {len(rows)} rows, not {len(ours)}"
+                remarks[name] = f"gives {len(embeddings)} rows, not {len(ours)}"
             advance(1)
-    timings = race("bytes to rows", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1)
+    timings = time_in_turns(
+        "bytes to rows", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1
+    )
     title = f"From bytes to rows: {len(files)} images, {batch} a call"
     return Section(title, [Entry(name, timing, remarks.get(name, "")) for name, timing in timings.items()])
 
@@ -162,24 +164,24 @@ def _each(run: Run, calls: Sequence[Sequence[bytes]]) -> None:
 def _to_numpy(result: Any) -> np.ndarray:
     if not isinstance(result, list):
         return result.float().cpu().numpy()
-    rows = [image.embeddings for image in result]
+    embeddings = [image.embeddings for image in result]
     if result[0].deepstack is not None:  # in transformers' order
-        rows += [image.deepstack[layer] for layer in range(len(result[0].deepstack)) for image in result]
-    return np.concatenate(list(map(to_numpy, rows)))
+        embeddings += [image.deepstack[layer] for layer in range(len(result[0].deepstack)) for image in result]
+    return np.concatenate(list(map(to_numpy, embeddings)))
 
 
-def _resizing(encoder: Encoder, subject: Any) -> Section:
+def _resizing(encoder: Encoder, source: Any) -> Section:
     from visionbridge.bench.peers import default_processor
     from visionbridge.export.checks.items import tiles_of
 
     assert encoder.manifest.geometry is not None
-    photo, processor = load_image(synthetic_jpegs(*_PHOTO, 1)[0]), default_processor(subject)
+    photo, processor = load_image(synthetic_jpegs(*_PHOTO, 1)[0]), default_processor(source)
     ours = partial(make_tiles, photo, plan_image(encoder.manifest.geometry, *_PHOTO))
-    gate = compare_pixels([(ours(), tiles_of(subject.reference.items(photo)))])
+    gate = compare_pixels([(ours(), tiles_of(source.reference.items(photo)))])
     remark = (
         f"inside the pixel gate: off by {gate.metrics['max_levels']:g} at most" if gate.passed else gate.failures[0]
     )
-    timings = race("resizing", {"visionbridge": ours, "transformers": partial(processor, [photo])}, 15)
+    timings = time_in_turns("resizing", {"visionbridge": ours, "transformers": partial(processor, [photo])}, 15)
     entries = [Entry(name, timing, remark * (name == "visionbridge")) for name, timing in timings.items()]
     return Section("Resizing and tiling a 12-megapixel photo on the CPU", entries)
 
@@ -194,6 +196,8 @@ def _startup(encoder: Encoder, model: str | None, device: int, rounds: int) -> S
         "transformers": (startup.TRANSFORMERS, source.location, source.revision or "", *placement),
     }
     peaks = {name: startup.start(*program) for name, program in programs.items()}  # this also warms the disk cache
-    timings = race("start-up", {name: partial(startup.start, *program) for name, program in programs.items()}, rounds)
+    timings = time_in_turns(
+        "start-up", {name: partial(startup.start, *program) for name, program in programs.items()}, rounds
+    )
     entries = [Entry(name, timing, f"peak memory {peaks[name] / 1e6:.0f} MB") for name, timing in timings.items()]
     return Section("From process start to ready", entries)

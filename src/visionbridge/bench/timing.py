@@ -28,14 +28,14 @@ class Timing:
         return cls(statistics.median(samples), min(samples), max(samples), len(samples))
 
 
-def race(
-    title: str, contenders: Mapping[str, Callable[[], Any]], rounds: int, seconds: float = 0, most: int = 200
+def time_in_turns(
+    title: str, candidates: Mapping[str, Callable[[], Any]], rounds: int, seconds: float = 0, most: int = 200
 ) -> dict[str, Timing]:
     """Each runs `rounds` times, and then until it has had `seconds`. Each must be warm, and wait for its own result."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    with task(f"Timing {title}", rounds * len(contenders)) as advance:
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    with task(f"Timing {title}", rounds * len(candidates)) as advance:
         for turn in range(max(most, rounds)):
-            for name, run in contenders.items():
+            for name, run in candidates.items():
                 if turn < rounds or sum(samples[name]) < seconds:
                     start = time.perf_counter()
                     run()

@@ -38,7 +38,7 @@ class EmbeddingComparison:
             self._fault = NOT_FINITE
         else:
             cosine, error = token_errors(ours, reference)
-            norm, expected = (float(np.linalg.norm(rows.astype(np.float64))) for rows in (ours, reference))
+            norm, expected = (float(np.linalg.norm(embeddings.astype(np.float64))) for embeddings in (ours, reference))
             self._tokens += cosine.size
             self._cosine_sum += cosine.sum()
             self._worst_cosine = min(self._worst_cosine, cosine.min())

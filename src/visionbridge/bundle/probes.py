@@ -22,14 +22,14 @@ class Probe:
     tokens: np.ndarray
     """`[kept]`: which output tokens were kept. The last token always is."""
     rows: np.ndarray
-    """`[items, kept, hidden]`."""
+    """PyTorch's embeddings of those tokens, `[items, kept, hidden]`, under the name that they have in the file."""
 
     @classmethod
-    def sample(cls, batch: Batch, rows: np.ndarray) -> "Probe":
+    def sample(cls, batch: Batch, embeddings: np.ndarray) -> "Probe":
         """Keep an even spread of `rows`, `[items, tokens, hidden]`."""
-        count = rows.shape[1]
+        count = embeddings.shape[1]
         tokens = np.linspace(count - 1, 0, min(count, _KEPT_TOKENS)).round().astype(np.int64)[::-1]
-        return cls(batch, tokens, rows[:, tokens])
+        return cls(batch, tokens, embeddings[:, tokens])
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Probes:
         embedding = EmbeddingSample(**parts.pop("embedding")) if "embedding" in parts else None
         cases = []
         for prefix in sorted(parts, key=int):
-            items, tokens, rows = (parts[prefix].pop(name) for name in ("inputs", "tokens", "rows"))
-            cases.append(Probe(Batch(items, parts[prefix]), tokens, rows))
+            items, tokens, embeddings = (parts[prefix].pop(name) for name in ("inputs", "tokens", "rows"))
+            cases.append(Probe(Batch(items, parts[prefix]), tokens, embeddings))
         return cls(cases, embedding)
 
 
@@ -91,10 +91,10 @@ def check_probes(
                 full = [index % count for index in range(max_batch(case.batch.items.shape[1:]))]
                 orders += [[0], [0, 0], [0, 1], [1, 0], full]
             for order in orders:
-                rows = run(case.batch[order])
-                if rows.shape[:2] != (len(order), case.tokens[-1] + 1):
-                    yield rows, np.empty((len(order), case.tokens[-1] + 1, case.rows.shape[-1]))
+                embeddings = run(case.batch[order])
+                if embeddings.shape[:2] != (len(order), case.tokens[-1] + 1):
+                    yield embeddings, np.empty((len(order), case.tokens[-1] + 1, case.rows.shape[-1]))
                     return
-                yield from zip(rows[:, case.tokens], case.rows[order], strict=True)
+                yield from zip(embeddings[:, case.tokens], case.rows[order], strict=True)
 
     return compare_embeddings(pairs(), precision, simulated, limits)

@@ -76,7 +76,7 @@ def fit(
 
     config = copy.deepcopy(config)
     config.inference_mode = True
-    config.modules_to_save = _trained_apart(config, model, [name for name in plain if PREFIX + name in fitted])
+    config.modules_to_save = _tied_modules_to_save(config, model, [name for name in plain if PREFIX + name in fitted])
     if not getattr(config, "target_parameters", None):
         config.target_modules = set(targets) or DUMMY_TARGET_MODULES
         config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
@@ -85,7 +85,7 @@ def fit(
     if any(new != old for new, old in targets.items()):
         for setting in "rank_pattern", "alpha_pattern":
             if patterns := getattr(config, setting, None):
-                setattr(config, setting, _repointed(patterns, targets))
+                setattr(config, setting, _renamed_patterns(patterns, targets))
     return config, fitted
 
 
@@ -119,7 +119,7 @@ def _from_llava(name: str) -> str:
     return name.replace("vision_tower.vision_tower.", "vision_tower.")
 
 
-def _trained_apart(config: Any, model: nn.Module, saved: list[str]) -> list[str] | None:
+def _tied_modules_to_save(config: Any, model: nn.Module, saved: list[str]) -> list[str] | None:
     """The `modules_to_save` whose weights are tied, of which PEFT must make copies. Others are loaded in place."""
     endings = tuple(name.rpartition(".")[2] for name in getattr(config, "modules_to_save", None) or ())
     owners = {name: name.rpartition(".")[0] for name in saved if name.endswith(".weight")}
@@ -130,7 +130,7 @@ def _trained_apart(config: Any, model: nn.Module, saved: list[str]) -> list[str]
     ] or None
 
 
-def _repointed(patterns: Mapping[str, Any], targets: Mapping[str, str]) -> dict[str, Any]:
+def _renamed_patterns(patterns: Mapping[str, Any], targets: Mapping[str, str]) -> dict[str, Any]:
     """Each target's value by its new name, from the first pattern that matches its old one."""
     values = {}
     for new, old in targets.items():

@@ -55,7 +55,7 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapte
             f"In {checkpoint.location}, {name} has the shape {list(stored)}, and config.json gives it {list(wanted)}. "
             "Use the config that these weights were saved with."
         )
-    _pass_over(checkpoint, report["unexpected_keys"])
+    _check_unused_weights(checkpoint, report["unexpected_keys"])
     for name in report["missing_keys"]:
         model.get_parameter_or_buffer(name).data.fill_(math.nan)
     table = embeddings.stored_table(tensors, whole, {name: stored for stored, name in names.items()})
@@ -93,7 +93,7 @@ def _refuse_quantized(state: Mapping[str, torch.Tensor]) -> None:
         raise VisionBridgeError(f"The tower is quantized ({packed[0]}). Export from the checkpoint it was made from.")
 
 
-def _pass_over(checkpoint: Checkpoint, surplus: Collection[str]) -> None:
+def _check_unused_weights(checkpoint: Checkpoint, surplus: Collection[str]) -> None:
     """As transformers does, unless they show that the weights which were loaded are not the trained ones."""
     if unmerged := [name for name in surplus if "lora_" in name or ".base_layer." in name]:
         raise VisionBridgeError(
@@ -159,11 +159,13 @@ def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any,
             model.float()  # on a CPU, transformers 5.17 dequantizes FP8 to bfloat16 whatever it is asked for
         refuse_missing(checkpoint, report["missing_keys"])
         if adapter is not None and multimodal and tower_modules:
-            lent = {name: part for name, part in _empty(config).base_model.named_children() if name in tower_modules}
-            for name, part in lent.items():
+            stand_ins = {
+                name: part for name, part in _empty(config).base_model.named_children() if name in tower_modules
+            }
+            for name, part in stand_ins.items():
                 setattr(model.base_model, name, part)
             adapter.merge(model)
-            for name in lent:
+            for name in stand_ins:
                 setattr(model.base_model, name, None)
         elif adapter is not None:
             _for_llm(adapter, tower_modules).merge(model)

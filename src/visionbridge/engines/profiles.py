@@ -10,7 +10,7 @@ from visionbridge.geometry.rule import Rule
 
 _ITEMS = 32
 _PROJECTOR_BATCH, _PROJECTOR_TOKENS, _USUAL_TOKENS = 8, 4096, 576
-_PASS_PIXELS = 2**23
+_BATCH_PIXELS = 2**23
 """A pass takes about this many, or the largest image if that has more."""
 _SHORTEST_PROFILE, _PROFILE_STEP, _USUAL_INSTRUCTION = 256, 4, 16
 _SHRINKING_MARGIN, _FEWEST_TOKENS = 0.95, 64
@@ -32,11 +32,11 @@ def make_profiles(manifest: Manifest, max_batch: int | None, max_tokens: int | N
     if (patches := rule.most_patches()) is not None:
         return _native(manifest, rule, patches, max_batch or _ITEMS, max_tokens)
 
-    limits, rows = [] if max_batch is None else [max_batch], int(manifest.output.shape[1])
+    limits, per_tile = [] if max_batch is None else [max_batch], int(manifest.output.shape[1])
     if max_tokens is not None:
-        if max_tokens < rows:
-            raise VisionBridgeError(f"--max-tokens is {max_tokens}, but one tile has {rows}.")
-        limits.append(max_tokens // rows)
+        if max_tokens < per_tile:
+            raise VisionBridgeError(f"--max-tokens is {max_tokens}, but one tile has {per_tile}.")
+        limits.append(max_tokens // per_tile)
     batch, usual = min(limits, default=_ITEMS), rule.usual_tiles()
     length = manifest.instruction.longest if manifest.instruction else 0
     sizes = {"batch": (1, min(usual, batch), batch), "length": (1, min(_USUAL_INSTRUCTION, length), length)}
@@ -47,7 +47,7 @@ def _native(
     manifest: Manifest, rule: Rule, patches: int, max_batch: int, max_tokens: int | None
 ) -> tuple[Profile, ...]:
     """A context's memory follows the product of its profile's maxima, so longer items come in smaller batches."""
-    budget = max_tokens or max(patches, _PASS_PIXELS // math.prod(rule.tile))
+    budget = max_tokens or max(patches, _BATCH_PIXELS // math.prod(rule.tile))
     lengths = [min(patches, budget)]
     while lengths[0] // _PROFILE_STEP >= _SHORTEST_PROFILE:
         lengths.insert(0, lengths[0] // _PROFILE_STEP)

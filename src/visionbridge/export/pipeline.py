@@ -16,10 +16,10 @@ from visionbridge.bundle.writing import seal, staging
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.export.checks.answers import LlmLoader
 from visionbridge.export.checks.host_gates import host_gates
-from visionbridge.export.checks.layer_probes import faithful_taps, find_taps
-from visionbridge.export.checks.reference_outputs import TRACED_SIZES, ReferenceOutputs, gather_evidence
+from visionbridge.export.checks.layer_probes import find_layer_probes, matching_layer_probes
+from visionbridge.export.checks.reference_outputs import TRACED_SIZES, ReferenceOutputs, run_reference
 from visionbridge.export.graphs.files import save_variant
-from visionbridge.export.precision.answering import AnswerGate
+from visionbridge.export.precision.answer_gate import AnswerGate
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.processors.tokenizers import write_language, write_reader
 from visionbridge.export.sources.base import ExportSource, TowerSource
@@ -54,10 +54,12 @@ def export(
         )
     target = Path(out).resolve()  # now, since replacing a bundle may remove the working directory
     with staging(target, force) as folder:
-        manifest, evidence = _write_fp32(load(), folder, calibration)
+        manifest, reference_outputs = _write_fp32(load(), folder, calibration)
         gc.collect()  # PyTorch's copy of the weights, which is no longer needed
-        answers = None if load_llm is None else AnswerGate(seal(folder, manifest), load_llm, evidence.held_out_files)
-        seal(folder, _add_variants(manifest, folder, precisions, evidence, answers))
+        answers = (
+            None if load_llm is None else AnswerGate(seal(folder, manifest), load_llm, reference_outputs.held_out_files)
+        )
+        seal(folder, _add_variants(manifest, folder, precisions, reference_outputs, answers))
     for wanted in precisions if engine else []:
         try:
             build_engine(target, wanted)
@@ -68,62 +70,64 @@ def export(
     return Bundle.open(target)
 
 
-def _write_fp32(subject: ExportSource, folder: Path, calibration: PathLike | None) -> tuple[Manifest, ReferenceOutputs]:
+def _write_fp32(source: ExportSource, folder: Path, calibration: PathLike | None) -> tuple[Manifest, ReferenceOutputs]:
     with task("Running PyTorch"):
-        evidence = gather_evidence(subject, calibration)
-    results = list(evidence.gates)
+        reference_outputs = run_reference(source, calibration)
+    results = list(reference_outputs.gates)
     enforce(results, "The preprocessing")
     with task("Tracing"):
-        fp32, output, taps = _trace(subject, folder)
+        fp32, output, layer_probes = _trace(source, folder)
 
-    language = subject.language
+    language = source.language
     manifest = Manifest(
         producer=f"visionbridge {__version__}",
-        source=subject.source,
-        tower=digest_of(subject),
+        source=source.provenance,
+        tower=digest_of(source),
         hidden_size=int(output.shape[2]),
-        inputs=subject.inputs,
+        inputs=source.inputs,
         output=output,
-        deepstack=subject.deepstack,
-        spatial=subject.spatial,
-        instruction=write_reader(subject.reader, folder) if subject.reader else None,
-        geometry=subject.geometry,
+        deepstack=source.deepstack,
+        spatial=source.spatial,
+        instruction=write_reader(source.reader, folder) if source.reader else None,
+        geometry=source.geometry,
         text=write_language(language, folder) if language else None,
         variants={"fp32": fp32},
         probes=_PROBES,
     )
-    if isinstance(subject, TowerSource):
-        results += host_gates(subject, manifest, folder, evidence.images)
+    if isinstance(source, TowerSource):
+        results += host_gates(source, manifest, folder, reference_outputs.images)
         enforce(results, f"What the runtime makes of the tower's {manifest.embeddings_per_item or 'own'} rows")
-    Probes([Probe.sample(*case) for case in evidence.cases], language.embedding if language else None).save(
+    Probes([Probe.sample(*case) for case in reference_outputs.cases], language.embedding if language else None).save(
         folder / _PROBES
     )
 
-    results += gate_variant(folder, fp32, "fp32", evidence)
-    if isinstance(subject, TowerSource):
-        taps = faithful_taps(taps, subject.reference, folder / fp32.graph, evidence.cases[0][0][:1])
-    return msgspec.structs.replace(manifest, taps=tuple(taps), parity=tuple(results)), evidence
+    results += gate_variant(folder, fp32, "fp32", reference_outputs)
+    if isinstance(source, TowerSource):
+        layer_probes = matching_layer_probes(
+            layer_probes, source.reference, folder / fp32.graph, reference_outputs.cases[0][0][:1]
+        )
+    return msgspec.structs.replace(manifest, taps=tuple(layer_probes), parity=tuple(results)), reference_outputs
 
 
 def _add_variants(
     manifest: Manifest,
     folder: Path,
     precisions: list[Precision],
-    evidence: ReferenceOutputs,
+    reference_outputs: ReferenceOutputs,
     answers: AnswerGate | None,
 ) -> Manifest:
     variants, results = dict(manifest.variants), list(manifest.parity)
     graph = folder / variants["fp32"].graph
-    for precision, variant, gates in derive_variants(graph, precisions, evidence, manifest.taps, answers):
+    for precision, variant, gates in derive_variants(graph, precisions, reference_outputs, manifest.taps, answers):
         variants[precision] = variant
         results += gates
     return msgspec.structs.replace(manifest, variants=variants, parity=tuple(results))
 
 
-def _trace(subject: ExportSource, folder: Path) -> tuple[Variant, Tensor, list[LayerProbe]]:
-    module = subject.module
-    model = trace(module, subject.inputs, TRACED_SIZES)
+def _trace(source: ExportSource, folder: Path) -> tuple[Variant, Tensor, list[LayerProbe]]:
+    module = source.module
+    model = trace(module, source.inputs, TRACED_SIZES)
     output = output_spec(model)
-    taps = find_taps(model, module, subject.reference.model) if isinstance(subject, TowerSource) else []
+    layer_probes = find_layer_probes(model, module, source.reference.model) if isinstance(source, TowerSource) else []
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
-    return save_variant(model, folder, "fp32"), output, taps
+    return save_variant(model, folder, "fp32"), output, layer_probes

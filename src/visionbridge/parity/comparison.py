@@ -14,10 +14,10 @@ from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.gates import EmbeddingComparison, PixelComparison, compare_embeddings, token_errors
 from visionbridge.bundle.manifest import GateResult, Precision
 from visionbridge.defaults import MAX_NEW_TOKENS
-from visionbridge.export.checks.answers import Examiner, Tally
+from visionbridge.export.checks.answers import AnswerScorer, Tally
 from visionbridge.export.checks.host_gates import host_gates
 from visionbridge.export.checks.items import picture_of, tiles_of
-from visionbridge.export.checks.layer_probes import compare_taps
+from visionbridge.export.checks.layer_probes import compare_layer_probes
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.integrations.transformers import load_llm
@@ -37,12 +37,12 @@ _FP32_DRIFT = 5e-5  # relative; a sound block of SmolVLM reaches a quarter of it
 _PICTURE_SIDE = 640
 
 
-class _Contender:
+class _VariantCheck:
     def __init__(self, encoder: Encoder, result: VariantResult) -> None:
         self.encoder, self.result = encoder, result
         self.pixels, self.tally = PixelComparison(), Tally()
         self.limits = encoder.bundle.variant(encoder.precision).limits
-        self.rows = EmbeddingComparison(encoder.precision, encoder.tower.simulated, self.limits)
+        self.embeddings = EmbeddingComparison(encoder.precision, encoder.tower.simulated, self.limits)
         self.from_files = EmbeddingComparison(encoder.precision, limits=self.limits)
         self.worst: tuple[float, Batch | None] = -1.0, None
         """The largest error of any item, and that item."""
@@ -52,19 +52,20 @@ class Comparison:
     def __init__(
         self,
         bundle: Bundle,
-        subject: TowerSource,
+        source: TowerSource,
         towers: Sequence[Backend],
         report: Report,
         all_tiles: bool,
         keep_pictures: bool,
     ) -> None:
         assert bundle.manifest.geometry is not None
-        self._bundle, self._geometry, self._subject, self._report = bundle, bundle.manifest.geometry, subject, report
+        self._bundle, self._geometry, self._source, self._report = bundle, bundle.manifest.geometry, source, report
         self._all_tiles, self._keep_pictures = all_tiles, keep_pictures
-        self._examiner: Examiner | None = None
+        self._scorer: AnswerScorer | None = None
         self._questions: Sequence[str] = ()
-        self._contenders = [
-            _Contender(Encoder(bundle, tower, 0), result) for tower, result in zip(towers, report.variants, strict=True)
+        self._variants = [
+            _VariantCheck(Encoder(bundle, tower, 0), result)
+            for tower, result in zip(towers, report.variants, strict=True)
         ]
 
     def ask(
@@ -76,109 +77,119 @@ class Comparison:
         max_new_tokens: int = MAX_NEW_TOKENS,
     ) -> None:
         """Compare the LLM's answers to these questions too."""
-        reference = self._subject.reference
-        unrelated = reference.rows(reference.items(scene(320, 240, 20), self._subject.instruction())[-1])[0]
+        reference = self._source.reference
+        unrelated = reference.embeddings(reference.items(scene(320, 240, 20), self._source.instruction())[-1])[0]
         with task("Loading the language model"):
-            encoder = self._contenders[0].encoder
+            encoder = self._variants[0].encoder
             model = load_llm(encoder, llm, torch.float32, trust_remote_code=trust_remote_code, adapter=adapter)
-        self._examiner = Examiner(encoder, model, unrelated, max_new_tokens)
+        self._scorer = AnswerScorer(encoder, model, unrelated, max_new_tokens)
         self._questions = questions
 
     def run(self, images: Sequence[tuple[str, ImageInput]]) -> None:
         for name, image in track(images, "Comparing with PyTorch"):
             self._add(name, ImageSource.read(image, name))
-        drawn = [scene(300, 200, 0), scene(90, 700, 1)]
-        prompt = host_gates(self._subject, self._bundle.manifest, self._bundle.folder, drawn)
-        for contender in self._contenders:
-            tower, result, rows = contender.encoder.tower, contender.result, contender.rows.result()
-            result.gates += [contender.pixels.result(), *prompt, rows]
+        synthetic = [scene(300, 200, 0), scene(90, 700, 1)]
+        prompt = host_gates(self._source, self._bundle.manifest, self._bundle.folder, synthetic)
+        for variant in self._variants:
+            tower, result, gate = variant.encoder.tower, variant.result, variant.embeddings.result()
+            result.gates += [variant.pixels.result(), *prompt, gate]
             if tower.gpu_jpeg:
                 result.gates.append(
-                    msgspec.structs.replace(contender.from_files.result(), gate=f"{rows.gate} (from files)")
+                    msgspec.structs.replace(variant.from_files.result(), gate=f"{gate.gate} (from files)")
                 )
-            if self._examiner is not None:
-                result.gates += self._examiner.gates(contender.tally, tower.precision, tower.simulated)
-            if not rows.passed or self._keep_pictures:
-                result.layers = self._layers(contender, failed=not rows.passed)
-        if self._examiner is not None and (cut := self._examiner.cut_answers):
+            if self._scorer is not None:
+                result.gates += self._scorer.gates(variant.tally, tower.precision, tower.simulated)
+            if not gate.passed or self._keep_pictures:
+                result.layers = self._layers(variant, failed=not gate.passed)
+        if self._scorer is not None and (cut := self._scorer.cut_answers):
             self._report.notes.append(
                 f"{cut} of PyTorch's answers had not ended at --max-new-tokens or the LLM's context, and were "
                 "compared only that far."
             )
 
-    def _add(self, name: str, source: ImageSource) -> None:
-        manifest, image = self._bundle.manifest, source.decode()
+    def _add(self, name: str, image_source: ImageSource) -> None:
+        manifest, image = self._bundle.manifest, image_source.decode()
         request = ImageRequest(ImageSource(name, image), manifest)
-        plan, items = request.plan(*image.size), self._subject.reference.items(image)
+        plan, items = request.plan(*image.size), self._source.reference.items(image)
         if self._keep_pictures:
             self._report.pictures.append(_pictures(items, plan, image.size))
-        for contender in self._contenders:
-            with contender.encoder.tower.session() as session:
-                contender.pixels.add(tiles_made_by(session, request), tiles_of(items))
+        for variant in self._variants:
+            with variant.encoder.tower.session() as session:
+                variant.pixels.add(tiles_made_by(session, request), tiles_of(items))
         # A tower that reads the prompt has other rows for each question.
         rounds = [[question] for question in self._questions] if manifest.instruction else [self._questions]
-        results = [self._compare(name, source, plan, items, questions) for questions in rounds or [[]]]
-        for contender, found in zip(self._contenders, zip(*results, strict=True), strict=True):
+        results = [self._compare(name, image_source, plan, items, questions) for questions in rounds or [[]]]
+        for variant, found in zip(self._variants, zip(*results, strict=True), strict=True):
             worst = min(found, key=lambda result: result.rows.metrics.get("mean_cosine", -2))
             answers = [answer for result in found for answer in result.answers]
-            contender.result.images.append(msgspec.structs.replace(worst, answers=answers))
+            variant.result.images.append(msgspec.structs.replace(worst, answers=answers))
 
     def _compare(
-        self, name: str, source: ImageSource, plan: PreprocessingPlan, items: list[Batch], questions: Sequence[str]
+        self,
+        name: str,
+        image_source: ImageSource,
+        plan: PreprocessingPlan,
+        items: list[Batch],
+        questions: Sequence[str],
     ) -> list[ImageResult]:
-        manifest, instruction = self._bundle.manifest, self._subject.instruction(*questions[:1])
+        manifest, instruction = self._bundle.manifest, self._source.instruction(*questions[:1])
         # The last item is the whole image, and is always taken. So are all, if only whole images can be compared.
-        whole = self._all_tiles or any(contender.encoder.tower.gpu_jpeg for contender in self._contenders)
+        whole = self._all_tiles or any(variant.encoder.tower.gpu_jpeg for variant in self._variants)
         count = len(items) if whole else min(len(items), _SAMPLED_TILES)
         indices = [(index + 1) * len(items) // count - 1 for index in range(count)]
         chosen = [
             items[i] if instruction is None else BatchKey(None, instruction).batch(self._geometry, items[i].items)
             for i in indices
         ]
-        expected = np.concatenate([self._subject.reference.rows(item) for item in chosen])
+        expected = np.concatenate([self._source.reference.embeddings(item) for item in chosen])
         fits = tiles_of(items).shape == plan.shape
-        exam = self._examiner and fits and self._examiner.set_exam(in_llm_order(manifest, plan, expected), questions)
+        references = (
+            self._scorer and fits and self._scorer.reference_answers(in_llm_order(manifest, plan, expected), questions)
+        )
 
         results = []
-        for contender in self._contenders:
-            tower, ours = contender.encoder.tower, expected[:0]
+        for variant in self._variants:
+            tower, ours = variant.encoder.tower, expected[:0]
             if fits:
-                ours = np.concatenate([_rows(tower, item, expected[:1]) for item in chosen])
+                ours = np.concatenate([_run_or_nan(tower, item, expected[:1]) for item in chosen])
             if fits and tower.gpu_jpeg:
-                (found,) = contender.encoder.run([ImageRequest(source, manifest, Options(instruction=instruction))])
-                contender.from_files.add(found.embeddings, in_llm_order(manifest, plan, expected).embeddings)
-            contender.rows.add(ours, expected)
-            gate = compare_embeddings([(ours, expected)], tower.precision, tower.simulated, contender.limits)
+                (found,) = variant.encoder.run([ImageRequest(image_source, manifest, Options(instruction=instruction))])
+                variant.from_files.add(found.embeddings, in_llm_order(manifest, plan, expected).embeddings)
+            variant.embeddings.add(ours, expected)
+            gate = compare_embeddings([(ours, expected)], tower.precision, tower.simulated, variant.limits)
             results.append(result := ImageResult(name, gate, plan.grid, {}, [], manifest.embeddings_per_item is None))
             if not gate.metrics:
                 if fits:
-                    contender.worst = math.inf, chosen[int(np.isfinite(ours).all((1, 2)).argmin())]
+                    variant.worst = math.inf, chosen[int(np.isfinite(ours).all((1, 2)).argmin())]
                 continue
             cosines, errors = token_errors(ours, expected)
-            if errors.max() > contender.worst[0]:
-                contender.worst = errors.max(), chosen[errors.max(1).argmax()]
+            if errors.max() > variant.worst[0]:
+                variant.worst = errors.max(), chosen[errors.max(1).argmax()]
             if self._keep_pictures and manifest.spatial:
                 places = cosines.shape[1] // (1 + manifest.deepstack) - newline_embeddings(manifest)
                 result.token_errors = dict(zip(indices, np.maximum(1 - cosines[:, :places], 0).tolist(), strict=True))
-            if self._examiner and exam:
+            if self._scorer and references:
                 features = in_llm_order(manifest, plan, ours)
-                result.answers = [Answer(one.text, *self._examiner.sit(one, features, contender.tally)) for one in exam]
+                result.answers = [
+                    Answer(reference.question, *self._scorer.score_with_texts(reference, features, variant.tally))
+                    for reference in references
+                ]
         return results
 
-    def _layers(self, contender: _Contender, failed: bool) -> list[LayerResult]:
-        precision, item = contender.encoder.precision, contender.worst[1]
+    def _layers(self, variant: _VariantCheck, failed: bool) -> list[LayerResult]:
+        precision, item = variant.encoder.precision, variant.worst[1]
         if item is None:
             return []
         graph = self._bundle.path(self._bundle.variant(precision).graph)
         with task(f"Comparing {precision} block by block"):
-            results = compare_taps(self._bundle.manifest.taps, self._subject.reference, graph, precision, item)
+            results = compare_layer_probes(self._bundle.manifest.taps, self._source.reference, graph, precision, item)
         return [
             LayerResult(
-                tap.module if tap.side == "output" else f"the input of {tap.module}",
+                probe.module if probe.side == "output" else f"the input of {probe.module}",
                 max(1 - gate.metrics["mean_cosine"], 0) if gate.metrics else None,
                 failed and _diverges(gate, precision),
             )
-            for tap, gate in results
+            for probe, gate in results
         ]
 
 
@@ -189,7 +200,7 @@ def _diverges(block: GateResult, precision: Precision) -> bool:
     return any(not failure.startswith("worst_cosine") for failure in block.failures)
 
 
-def _rows(tower: Backend, item: Batch, like: np.ndarray) -> np.ndarray:
+def _run_or_nan(tower: Backend, item: Batch, like: np.ndarray) -> np.ndarray:
     try:
         return tower.run(item)
     except NotFiniteError:

@@ -29,7 +29,7 @@ from visionbridge.runtime.media.synthetic import scene
 
 # By the name that each is imported under.
 _PACKAGES = "torch", "transformers", "peft", "timm", "onnxruntime", "tensorrt", "tensorrt_rtx"
-_DRAWN_SIZES = (800, 600), (427, 1280), (1931, 97)
+_SYNTHETIC_SIZES = (800, 600), (427, 1280), (1931, 97)
 
 
 def verify(
@@ -74,21 +74,21 @@ def verify(
     towers = [open_tower(opened, backend, name, device) for name in _precisions(opened, precision)]
     variants = [VariantResult(tower.name, tower.precision, tower.description, []) for tower in towers]
     report = Report(opened.folder.name, "", variants, [], producer=opened.manifest.producer)
-    report.sha256, source = describe_file(opened.folder / MANIFEST).sha256, opened.manifest.source
+    report.sha256, provenance = describe_file(opened.folder / MANIFEST).sha256, opened.manifest.source
 
     with nullcontext() if page is None else replacing(page) as partial:
         if probes_only or opened.manifest.geometry is None:
             report.probes_only = True
             report.notes.append("Only the probes were checked, against the embeddings that PyTorch gave at export.")
         else:
-            subject = _source(opened, model, processor, trust_remote_code, parts)
+            source = _load_source(opened, model, processor, trust_remote_code, parts)
             from visionbridge.parity.comparison import Comparison
 
             # What was loaded, which the user may have named in place of what the bundle came from.
-            loaded = subject.source
-            source = loaded if loaded.tower_modules else msgspec.structs.replace(source, parts=loaded.parts)
+            loaded = source.provenance
+            provenance = loaded if loaded.tower_modules else msgspec.structs.replace(provenance, parts=loaded.parts)
             comparison = Comparison(
-                opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None
+                opened, source, towers, report, all_tiles or answers, keep_pictures=page is not None
             )
             if answers:
                 llm = llm or (model if isinstance(model, str | os.PathLike) else None)
@@ -101,8 +101,8 @@ def verify(
             if failed := next((gate for gate in variant.gates if not gate.passed), None):
                 variant.fault = f"The first stage that fails is {failed.gate}: {'; '.join(failed.failures)}."
                 if " rows" in failed.gate:
-                    variant.fault += _culprit(variant)
-        report.source, report.revision, report.parts = source.name, source.revision, source.parts
+                    variant.fault += _where_it_diverges(variant)
+        report.source, report.revision, report.parts = provenance.name, provenance.revision, provenance.parts
         report.versions = _versions()
         if partial is not None:
             partial.write_text(render(report), "utf-8", "replace")
@@ -116,7 +116,9 @@ def _versions() -> dict[str, str]:
 
 def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, ImageInput]]:
     if images is None:
-        return [("synthetic, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_DRAWN_SIZES)]
+        return [
+            ("synthetic, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_SYNTHETIC_SIZES)
+        ]
     named: list[tuple[str, ImageInput]] = []
     for index, image in enumerate(listed(images)):
         if isinstance(image, str | os.PathLike):
@@ -147,7 +149,7 @@ def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Bac
     return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
 
 
-def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapping[str, PathLike] | None) -> Any:
+def _load_source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapping[str, PathLike] | None) -> Any:
     instead = "To check only the embeddings that are stored in the bundle, pass --probes-only."
     if lacking := missing("export"):
         raise UnavailableError(
@@ -161,7 +163,7 @@ def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapp
         raise NoSourceError(f"{error} {instead}") from error
 
 
-def _culprit(variant: VariantResult) -> str:
+def _where_it_diverges(variant: VariantResult) -> str:
     if first := next((layer for layer in variant.layers if layer.diverges), None):
         return f" It first diverges at {first.name}."
     if variant.layers and variant.backend != "cpu":

@@ -15,7 +15,7 @@ from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.export import export_model, export_modules
 from visionbridge.export.graphs.files import simulated_backend
-from visionbridge.export.precision import answering, half, sampling
+from visionbridge.export.precision import answer_gate, half, sampling
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest
@@ -196,7 +196,7 @@ def attending(strength):
 
 @pytest.fixture
 def short_answers(monkeypatch):
-    monkeypatch.setattr(answering, "_ANSWER_TOKENS", 16)
+    monkeypatch.setattr(answer_gate, "_ANSWER_TOKENS", 16)
 
 
 def test_wider_limits_are_earned_by_the_llms_answers(calibration, short_answers, tmp_path):

@@ -19,7 +19,7 @@ from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 
 _TOKENS_AT_ONCE = 64  # in float64, each with a value for every word of the vocabulary
-_SHOWN_AFTER_PARTING = 64
+_SHOWN_AFTER_DIFFERENCE = 64
 # A long answer, above all one that repeats itself, is easy to predict, and would hide a fault in the mean over all
 # tokens. So the KL of the answers' openings is held to the limit too.
 _OPENING_TOKENS = 32
@@ -84,14 +84,14 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Question:
-    text: str
-    answer: list[int]
+class ReferenceAnswer:
+    question: str
+    ids: list[int]
     """The ids of PyTorch's greedy answer."""
     logits: Tensor
 
 
-class Examiner:
+class AnswerScorer:
     """Agreement flatters, since much of any answer follows from the words before it. So two controls are scored
     beside it: the previous image's embeddings, and this image's in a random order."""
 
@@ -103,33 +103,35 @@ class Examiner:
         self.cut_answers = 0
         """How many of PyTorch's answers had not ended at the limit."""
 
-    def set_exam(self, reference: ImageFeatures, questions: Sequence[str]) -> list[Question]:
-        rows = reference.embeddings
-        other = self._unrelated if np.array_equal(rows, self._previous) else self._previous
-        wrong, shuffled = np.resize(other, rows.shape), np.random.default_rng(0).permutation(rows)
-        self._previous = rows
-        exam = []
+    def reference_answers(self, reference: ImageFeatures, questions: Sequence[str]) -> list[ReferenceAnswer]:
+        embeddings = reference.embeddings
+        other = self._unrelated if np.array_equal(embeddings, self._previous) else self._previous
+        wrong, shuffled = np.resize(other, embeddings.shape), np.random.default_rng(0).permutation(embeddings)
+        self._previous = embeddings
+        answers = []
         for text in questions:
             answer = self._greedy(text, reference, self._max_new_tokens)
             self.cut_answers += not self._reader.is_whole(answer)
-            expected = self._along(text, answer, reference)
+            expected = self._logits_along(text, answer, reference)
             for tally, control in (self._wrong_image, wrong), (self._shuffled, shuffled):
-                tally.add(self._along(text, answer, replace(reference, embeddings=control)), expected)
-            exam.append(Question(text, answer, expected))
-        return exam
+                tally.add(self._logits_along(text, answer, replace(reference, embeddings=control)), expected)
+            answers.append(ReferenceAnswer(text, answer, expected))
+        return answers
 
-    def score(self, question: Question, ours: ImageFeatures, tally: Tally) -> int | None:
+    def score(self, reference: ReferenceAnswer, ours: ImageFeatures, tally: Tally) -> int | None:
         """The index of the first token of PyTorch's answer that these embeddings do not give, if there is one."""
-        logits = self._along(question.text, question.answer, ours)
-        return None if tally.add(logits, question.logits) else int(_differs(logits, question.logits).nonzero()[0])
+        logits = self._logits_along(reference.question, reference.ids, ours)
+        return None if tally.add(logits, reference.logits) else int(_differs(logits, reference.logits).nonzero()[0])
 
-    def sit(self, question: Question, ours: ImageFeatures, tally: Tally) -> tuple[str, str]:
+    def score_with_texts(self, reference: ReferenceAnswer, ours: ImageFeatures, tally: Tally) -> tuple[str, str]:
         """As `score`, but gives PyTorch's answer and ours. Ours is only shown, so it ends soon after they part."""
-        reference = self._reader.text(question.answer).strip()
-        if (parting := self.score(question, ours, tally)) is None:
-            return reference, reference
-        own = self._greedy(question.text, ours, min(parting + _SHOWN_AFTER_PARTING, self._max_new_tokens))
-        return reference, self._reader.text(own).strip() + " ..." * (not self._reader.is_whole(own))
+        expected = self._reader.text(reference.ids).strip()
+        if (first_difference := self.score(reference, ours, tally)) is None:
+            return expected, expected
+        own = self._greedy(
+            reference.question, ours, min(first_difference + _SHOWN_AFTER_DIFFERENCE, self._max_new_tokens)
+        )
+        return expected, self._reader.text(own).strip() + " ..." * (not self._reader.is_whole(own))
 
     def gates(self, tally: Tally, precision: Precision, simulated: bool) -> list[GateResult]:
         gates = []
@@ -150,7 +152,7 @@ class Examiner:
         return integration.greedy_answer(self._llm, self._bridge, prompt, features, longest, **options)
 
     @torch.no_grad()
-    def _along(self, question: str, answer: list[int], features: ImageFeatures) -> Tensor:
+    def _logits_along(self, question: str, answer: list[int], features: ImageFeatures) -> Tensor:
         """The logits at each token of `answer`, given those before it: `[tokens, vocabulary]`."""
         prompt, llm = integration.chat_prompt(self._bridge, question, [features]), integration.language_model(self._llm)
         given, side = np.array([answer[:-1]], np.int64), {}

@@ -25,28 +25,28 @@ _CONTEXT = 6  # tokens, on each side of a difference
 
 
 def host_gates(
-    subject: TowerSource, manifest: Manifest, folder: Path, images: Sequence[Image.Image]
+    source: TowerSource, manifest: Manifest, folder: Path, images: Sequence[Image.Image]
 ) -> list[GateResult]:
     gates = []
-    if manifest.text is not None and subject.language is not None and subject.language.processor is not None:
+    if manifest.text is not None and source.language is not None and source.language.processor is not None:
         prompter = Prompter(manifest.text, (folder / manifest.text.tokenizer).read_bytes())
         shown = [[image] for image in images]
         if manifest.text.layout.place != "front":  # such processors take one image
             shown.append([images[0], images[-1]])
-        found = [text for group in shown if (text := _difference(subject, manifest, folder, prompter, group))]
+        found = [text for group in shown if (text := _difference(source, manifest, folder, prompter, group))]
         gate = judge("prompt", {"different_prompts": len(found)})
         gates.append(msgspec.structs.replace(gate, failures=(*gate.failures, *found[:1])))
-    if subject.reference.calls.tile_features is not None:
-        gates.append(_arrangement(subject, manifest))
+    if source.reference.calls.tile_features is not None:
+        gates.append(_arrangement(source, manifest))
     return gates
 
 
 def _difference(
-    subject: TowerSource, manifest: Manifest, folder: Path, prompter: Prompter, images: list[Image.Image]
+    source: TowerSource, manifest: Manifest, folder: Path, prompter: Prompter, images: list[Image.Image]
 ) -> str | None:
     """Where our prompt for these images first differs from the processor's, if it does."""
     assert manifest.text is not None
-    reference, marker = subject.reference, manifest.text.image_marker * (manifest.text.layout.place != "front")
+    reference, marker = source.reference, manifest.text.image_marker * (manifest.text.layout.place != "front")
     text = "User: " + f"{marker}\nand " * (len(images) - 1) + f"{marker}what is this?"
     plans = [Options(accompanied=len(images) > 1).plan(manifest, *image.size) for image in images]
     features = [ImageFeatures(np.empty((count_embeddings(manifest, plan), 0)), plan.grid) for plan in plans]
@@ -89,11 +89,11 @@ def _first_difference(what: str, ours: np.ndarray, theirs: np.ndarray, name: Cal
     return f"the {what} first differ at index {at}: ours are {excerpt(both[0])}, and the processor's {excerpt(both[1])}"
 
 
-def _arrangement(subject: TowerSource, manifest: Manifest) -> GateResult:
+def _arrangement(source: TowerSource, manifest: Manifest) -> GateResult:
     """PyTorch's rows for each tile, as we order them, against its rows for the whole image."""
-    reference, (width, height) = subject.reference, subject.geometry.tile
+    reference, (width, height) = source.reference, source.geometry.tile
     image = scene(width * 3 // 2, height * 3 // 5, 0)  # few tiles, with padding to drop
-    rows = reference.rows(together(reference.items(image)))
-    ours = in_llm_order(manifest, Options().plan(manifest, *image.size), rows).embeddings
-    gate = compare_embeddings([(ours, reference.image_rows(image))], "fp32")
+    embeddings = reference.embeddings(together(reference.items(image)))
+    ours = in_llm_order(manifest, Options().plan(manifest, *image.size), embeddings).embeddings
+    gate = compare_embeddings([(ours, reference.image_embeddings(image))], "fp32")
     return msgspec.structs.replace(gate, gate=f"{gate.gate} (arrangement)")

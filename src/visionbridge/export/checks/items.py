@@ -14,7 +14,7 @@ from visionbridge.runtime.media.tiling import make_tiles
 def our_items(geometry: Geometry, image: Image.Image, instruction: tuple[int, ...] | None = None) -> list[Batch]:
     """What the runtime makes of an image, one item to a batch."""
     plan = plan_image(geometry, *image.size)
-    batches = (kind.batch(geometry, items) for kind, items in split_items(plan, make_tiles(image, plan), instruction))
+    batches = (key.batch(geometry, items) for key, items in split_items(plan, make_tiles(image, plan), instruction))
     return [item for batch in batches for item in batch.singles()]
 
 
@@ -22,8 +22,10 @@ def grid_batch(geometry: Geometry, pictures: np.ndarray) -> Batch:
     """`[items, height, width, 3]` as cells. What is left over at the edges is dropped."""
     width, height = geometry.tile
     rows, columns = pictures.shape[1] // height, pictures.shape[2] // width
-    cells = pictures[:, : rows * height, : columns * width].reshape(-1, rows, height, columns, width, 3).swapaxes(2, 3)
-    return BatchKey((rows, columns)).batch(geometry, cells.reshape(-1, rows * columns, height, width, 3))
+    merged_patches = (
+        pictures[:, : rows * height, : columns * width].reshape(-1, rows, height, columns, width, 3).swapaxes(2, 3)
+    )
+    return BatchKey((rows, columns)).batch(geometry, merged_patches.reshape(-1, rows * columns, height, width, 3))
 
 
 def grid_of(item: Batch) -> tuple[int, int] | None:

@@ -25,7 +25,7 @@ from visionbridge.export.tracing import SCOPE
 _LISTS = nn.ModuleList, nn.Sequential
 
 
-def find_taps(model: ir.Model, traced: nn.Module, source: nn.Module) -> list[LayerProbe]:
+def find_layer_probes(model: ir.Model, traced: nn.Module, source: nn.Module) -> list[LayerProbe]:
     """Candidates, in the graph's order, from the module scopes that the exporter notes on each node."""
     names = {module: name for name, module in source.named_modules()}
     blocks = {scope: names[module] for scope, module in _blocks(traced, SCOPE, source, names)}
@@ -34,14 +34,14 @@ def find_taps(model: ir.Model, traced: nn.Module, source: nn.Module) -> list[Lay
         for scope in ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")):
             if scope in blocks:
                 nodes.setdefault(scope, []).append(node)
-    taps: dict[str, LayerProbe] = {}
+    probes: dict[str, LayerProbe] = {}
     for scope, inside in nodes.items():
         inputs = [x for node in inside for x in node.inputs if x is not None and x.producer() and x.dtype == FLOAT]
         for value in inputs[:1]:
-            taps.setdefault(str(value.name), LayerProbe(blocks[scope], "input", str(value.name)))
+            probes.setdefault(str(value.name), LayerProbe(blocks[scope], "input", str(value.name)))
         output = str(inside[-1].outputs[0].name)
-        taps[output] = LayerProbe(blocks[scope], "output", output)
-    return list(taps.values())
+        probes[output] = LayerProbe(blocks[scope], "output", output)
+    return list(probes.values())
 
 
 def _blocks(
@@ -57,29 +57,29 @@ def _blocks(
             yield from _blocks(child, f"{scope}{name}.", source, names)
 
 
-def compare_taps(
-    taps: Sequence[LayerProbe], reference: Reference, graph: Path, precision: Precision, item: Batch
+def compare_layer_probes(
+    probes: Sequence[LayerProbe], reference: Reference, graph: Path, precision: Precision, item: Batch
 ) -> list[tuple[LayerProbe, GateResult]]:
     """Each tap that the source has, on one item. The graph runs on the CPU."""
-    expected = _from_pytorch(taps, reference, item)
-    taps = [tap for tap in taps if tap in expected]
-    if not taps:
+    expected = _from_pytorch(probes, reference, item)
+    probes = [probe for probe in probes if probe in expected]
+    if not probes:
         return []
     model = ir.load(graph)
     editor = Editor(model, "tap")
     values = ir.convenience.create_value_mapping(model.graph)
-    model.graph.outputs[:] = [editor.cast(values[tap.value], FLOAT) for tap in taps]
+    model.graph.outputs[:] = [editor.cast(values[probe.value], FLOAT) for probe in probes]
     session = open_derived(widen(editor.finish(), keep_rounding=True), graph.parent)
     found = session.run(None, item.feed(session))
     results = []
-    for tap, ours in zip(taps, found, strict=True):
-        theirs = expected[tap]
+    for probe, ours in zip(probes, found, strict=True):
+        theirs = expected[probe]
         if grid_of(item) and ours.ndim == theirs.ndim == 3:
             theirs = theirs[:, : ours.shape[1]]  # a processor may pad the picture's patches
         if ours.shape == theirs.shape and ours.ndim == 4:  # a feature map: its channels make a token
             ours, theirs = np.moveaxis(ours, 1, -1), np.moveaxis(theirs, 1, -1)
         gates = [compare_embeddings([(arranged, theirs)], precision) for arranged in _orders(ours, theirs.shape, item)]
-        results.append((tap, max(gates, key=lambda gate: gate.metrics.get("mean_cosine", -2))))
+        results.append((probe, max(gates, key=lambda gate: gate.metrics.get("mean_cosine", -2))))
     return results
 
 
@@ -95,24 +95,28 @@ def _orders(ours: np.ndarray, shape: tuple[int, ...], item: Batch) -> list[np.nd
     return [order.reshape(shape) for order in orders]
 
 
-def faithful_taps(taps: Sequence[LayerProbe], reference: Reference, graph: Path, item: Batch) -> list[LayerProbe]:
+def matching_layer_probes(
+    probes: Sequence[LayerProbe], reference: Reference, graph: Path, item: Batch
+) -> list[LayerProbe]:
     """The exporter's optimizer moves work across modules' borders, so only taps that are seen to match are kept."""
-    results = compare_taps(taps, reference, graph, "fp32", item)
-    return [tap for tap, result in results if result.metrics.get("mean_cosine", 0) > 0.99999]
+    results = compare_layer_probes(probes, reference, graph, "fp32", item)
+    return [probe for probe, result in results if result.metrics.get("mean_cosine", 0) > 0.99999]
 
 
-def _from_pytorch(taps: Sequence[LayerProbe], reference: Reference, item: Batch) -> dict[LayerProbe, np.ndarray]:
+def _from_pytorch(probes: Sequence[LayerProbe], reference: Reference, item: Batch) -> dict[LayerProbe, np.ndarray]:
     found = {}
 
-    def keep(tap: LayerProbe, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        value = inputs if tap.side == "input" else output
+    def keep(probe: LayerProbe, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        value = inputs if probe.side == "input" else output
         value = value[0] if value is not None and not isinstance(value, Tensor) and len(value) else value
         if isinstance(value, Tensor):
-            found[tap] = value.float().cpu().numpy().copy()
+            found[probe] = value.float().cpu().numpy().copy()
 
     with ExitStack() as hooks:
-        for tap in taps:
+        for probe in probes:
             with suppress(AttributeError):  # the source may be another model than the bundle's
-                hooks.enter_context(reference.model.get_submodule(tap.module).register_forward_hook(partial(keep, tap)))
-        reference.rows(item)
+                hooks.enter_context(
+                    reference.model.get_submodule(probe.module).register_forward_hook(partial(keep, probe))
+                )
+        reference.embeddings(item)
     return found

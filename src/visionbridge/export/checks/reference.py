@@ -32,9 +32,13 @@ def stacked(inputs: Inputs, images: Any) -> Sequence[Tensor]:
     return values.reshape(-1, *values.shape[-3:]).unbind()
 
 
-def joined(rows: Any) -> Tensor:
+def joined(embeddings: Any) -> Tensor:
     """Tensors of rows, in lists to any depth, as one `[rows, hidden]`."""
-    return rows.reshape(-1, rows.shape[-1]) if isinstance(rows, Tensor) else torch.cat(list(map(joined, rows)))
+    return (
+        embeddings.reshape(-1, embeddings.shape[-1])
+        if isinstance(embeddings, Tensor)
+        else torch.cat(list(map(joined, embeddings)))
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +92,12 @@ class Reference:
             )
         return items
 
-    def rows(self, batch: Batch) -> np.ndarray:
+    def embeddings(self, batch: Batch) -> np.ndarray:
         """`[items, tokens, hidden]`. One item at a time, which bounds memory."""
         features = self.calls.tile_features or self.calls.features
         return np.stack([self._run(features, self._item_inputs(item)) for item in batch.singles()])
 
-    def image_rows(self, image: Image.Image) -> np.ndarray:
+    def image_embeddings(self, image: Image.Image) -> np.ndarray:
         return self._run(self.calls.features, self.inputs([image]))
 
     def _item_inputs(self, item: Batch) -> Inputs:

@@ -47,19 +47,19 @@ class ReferenceOutputs:
     held_out_files: list[Path] = field(default_factory=list)
 
 
-def gather_evidence(subject: ExportSource, calibration: PathLike | None) -> ReferenceOutputs:
-    if isinstance(subject, ProjectorSource):
-        return _from_features(subject, calibration)
-    sample = None if calibration is None else sample_items(calibration, subject.geometry, subject.instruction())
-    evidence = _from_images(subject)
+def run_reference(source: ExportSource, calibration: PathLike | None) -> ReferenceOutputs:
+    if isinstance(source, ProjectorSource):
+        return _from_features(source, calibration)
+    sample = None if calibration is None else sample_items(calibration, source.geometry, source.instruction())
+    reference_outputs = _from_images(source)
     if sample is None:
-        return evidence
-    held_out = [(item, subject.reference.rows(item)) for item in sample.held_out]
-    return replace(evidence, fitting=sample.fitting, held_out=held_out, held_out_files=sample.held_out_files)
+        return reference_outputs
+    held_out = [(item, source.reference.embeddings(item)) for item in sample.held_out]
+    return replace(reference_outputs, fitting=sample.fitting, held_out=held_out, held_out_files=sample.held_out_files)
 
 
-def _from_images(subject: TowerSource) -> ReferenceOutputs:
-    reference, geometry, instruction = subject.reference, subject.geometry, subject.instruction()
+def _from_images(source: TowerSource) -> ReferenceOutputs:
+    reference, geometry, instruction = source.reference, source.geometry, source.instruction()
     images = [scene(*size, seed) for seed, size in enumerate(_SIZES)]
     pixels, sampled = PixelComparison(), []
     for index, image in enumerate(images):
@@ -75,31 +75,31 @@ def _from_images(subject: TowerSource) -> ReferenceOutputs:
         extremes = grid_batch(geometry, extreme_tiles(*picture_of(extremes).shape[1::-1]))
     else:
         batches = [together(sampled[:_PROBE_TILES])]
-        if (other := subject.instruction("Hi")) is not None:
+        if (other := source.instruction("Hi")) is not None:
             batches.append(BatchKey(None, other).batch(geometry, batches[0].items[:2]))
         extremes = Batch(extreme_tiles(*geometry.tile), batches[0].tables)
     cases = []
     for batch in batches:
         with _running(batch):
-            cases.append((batch, reference.rows(batch)))
+            cases.append((batch, reference.embeddings(batch)))
     return ReferenceOutputs(cases, extremes, images, [pixels.result()])
 
 
 @torch.no_grad()
-def _from_features(subject: ProjectorSource, calibration: PathLike | None) -> ReferenceOutputs:
+def _from_features(source: ProjectorSource, calibration: PathLike | None) -> ReferenceOutputs:
     random = np.random.default_rng(0)
-    sample = Calibration([], []) if calibration is None else sample_features(calibration, subject.width)
+    sample = Calibration([], []) if calibration is None else sample_features(calibration, source.width)
     # With the channels' sizes that the 8-bit layers are fitted to, but none of the user's features.
-    typical = np.concatenate([item.items[0] for item in sample.fitting] or [np.outer([-1, 1], np.ones(subject.width))])
+    typical = np.concatenate([item.items[0] for item in sample.fitting] or [np.outer([-1, 1], np.ones(source.width))])
 
     def case(batch: Batch) -> Case:
         with _running(batch):
-            return batch, subject.module(torch.tensor(batch.items)).numpy()
+            return batch, source.module(torch.tensor(batch.items)).numpy()
 
-    drawn = [random.normal(typical.mean(0), typical.std(0), (*shape, subject.width)) for shape in _PROJECTOR_SHAPES]
-    cases = [case(Batch(features.astype(np.float32))) for features in drawn]
+    synthetic = [random.normal(typical.mean(0), typical.std(0), (*shape, source.width)) for shape in _PROJECTOR_SHAPES]
+    cases = [case(Batch(features.astype(np.float32))) for features in synthetic]
     # Encoders' last layers have a few channels in the hundreds.
-    extremes = cases[-1][0].items * np.where(random.random(subject.width) < 0.02, 100, 4).astype(np.float32)
+    extremes = cases[-1][0].items * np.where(random.random(source.width) < 0.02, 100, 4).astype(np.float32)
     return ReferenceOutputs(cases, Batch(extremes), [], [], sample.fitting, list(map(case, sample.held_out)))
 
 

@@ -20,17 +20,17 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return layer
 
 
-def patches_of(cells: Tensor, patch: int) -> Tensor:
+def patches_of(pixels: Tensor, patch: int) -> Tensor:
     """`[batch, patches, patch * patch * 3]`."""
-    merge = cells.shape[2] // patch
-    split = cells.flatten(0, 1).reshape(-1, merge, patch, merge, patch * 3).transpose(2, 3)
-    return split.reshape(cells.shape[0], cells.shape[1] * merge**2, patch * patch * 3)
+    merge = pixels.shape[2] // patch
+    split = pixels.flatten(0, 1).reshape(-1, merge, patch, merge, patch * 3).transpose(2, 3)
+    return split.reshape(pixels.shape[0], pixels.shape[1] * merge**2, patch * patch * 3)
 
 
-def patch_positions(cells: Tensor, merge: int) -> Tensor:
+def patch_positions(positions: Tensor, merge: int) -> Tensor:
     """From each cell's row and column, `[tokens, 2]`, to each patch's."""
-    within = torch.tensor([[row, column] for row in range(merge) for column in range(merge)], device=cells.device)
-    return (cells[:, None] * merge + within.to(cells.dtype)).reshape(-1, 2)
+    within = torch.tensor([[row, column] for row in range(merge) for column in range(merge)], device=positions.device)
+    return (positions[:, None] * merge + within.to(positions.dtype)).reshape(-1, 2)
 
 
 def merged(hidden: Tensor, patches: int) -> Tensor:
@@ -41,16 +41,16 @@ def merged(hidden: Tensor, patches: int) -> Tensor:
 class PatchEmbedding(nn.Module):
     """A model's patch convolution as a product. One over time sees a still image in every frame, so they are summed."""
 
-    def __init__(self, own: nn.Module, convolution: Any, cell: int) -> None:
+    def __init__(self, own: nn.Module, convolution: Any, edge: int) -> None:
         super().__init__()
         weight = convolution.weight.sum(2) if convolution.weight.ndim == 5 else convolution.weight
         self.patch, self.stands_for = weight.shape[-1], [own]
-        if cell % self.patch:
-            raise VisionBridgeError(f"The processor's cells of {cell} pixels are not whole patches of {self.patch}.")
+        if edge % self.patch:
+            raise VisionBridgeError(f"The processor's cells of {edge} pixels are not whole patches of {self.patch}.")
         self.product = linear(weight.permute(0, 2, 3, 1).flatten(1), convolution.bias)
 
-    def forward(self, cells: Tensor) -> Tensor:
-        return self.product(patches_of(cells, self.patch))
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.product(patches_of(pixels, self.patch))
 
 
 def rotary_module(vision: nn.Module) -> nn.Module:
@@ -78,12 +78,12 @@ class Windows(NamedTuple):
         return cls(members.clamp(min=0), slots, keys.expand(-1, 1, length, length))
 
     def gather(self, hidden: Tensor) -> Tensor:
-        cells = merged(hidden, self.mask.shape[-1] // self.members.shape[1])
-        return cells.index_select(1, self.members.flatten()).reshape(-1, self.mask.shape[-1], hidden.shape[2])
+        tokens = merged(hidden, self.mask.shape[-1] // self.members.shape[1])
+        return tokens.index_select(1, self.members.flatten()).reshape(-1, self.mask.shape[-1], hidden.shape[2])
 
     def scatter(self, windows: Tensor, like: Tensor) -> Tensor:
-        cells = windows.reshape(like.shape[0], -1, windows.shape[1] // self.members.shape[1] * windows.shape[2])
-        return cells.index_select(1, self.slots).reshape(like.shape)
+        tokens = windows.reshape(like.shape[0], -1, windows.shape[1] // self.members.shape[1] * windows.shape[2])
+        return tokens.index_select(1, self.slots).reshape(like.shape)
 
 
 class RotaryBlock(nn.Module):
@@ -99,7 +99,7 @@ class RotaryBlock(nn.Module):
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, windows: Windows | None = None) -> Tensor:
         normed = self.first_norm(hidden)
-        parts = [self._turned(layer(normed), cos, sin) for layer in (self.query, self.key)] + [self.value(normed)]
+        parts = [self._rotate(layer(normed), cos, sin) for layer in (self.query, self.key)] + [self.value(normed)]
         parts = parts if windows is None else [windows.gather(part) for part in parts]
         query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = functional.scaled_dot_product_attention(query, key, value, None if windows is None else windows.mask)
@@ -107,7 +107,7 @@ class RotaryBlock(nn.Module):
         hidden = hidden + self.out(attended if windows is None else windows.scatter(attended, hidden))
         return hidden + self.mlp(self.second_norm(hidden))
 
-    def _turned(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _rotate(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """The rotary embedding: one operator in the exported graph, and spelt out for `torch.compile` to fuse."""
         if torch.compiler.is_exporting():
             return torch.onnx.ops.rotary_embedding(values, cos, sin, num_heads=self.heads)

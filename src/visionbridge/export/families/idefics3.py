@@ -28,7 +28,9 @@ class Body(nn.Module):
         # Positions depend on a padding mask, and whole tiles have no padding. Let the model choose them, once.
         chosen: list[Tensor] = []
         mask = torch.ones(1, tile[1] // vision.patch_size, tile[0] // vision.patch_size, dtype=torch.bool)
-        with vision.embeddings.position_embedding.register_forward_hook(lambda _, __, rows: chosen.append(rows)):
+        with vision.embeddings.position_embedding.register_forward_hook(
+            lambda _, __, embeddings: chosen.append(embeddings)
+        ):
             vision.embeddings(torch.zeros(1, 3, tile[1], tile[0]), mask)
         self.register_buffer("positions", chosen[0].detach())
 

@@ -18,8 +18,8 @@ class Body(llava.Body):
         self.newline = model.image_newline
 
     def forward(self, pixels: Tensor) -> Tensor:
-        rows = super().forward(pixels)
-        return torch.cat([rows, self.newline.expand(rows.shape[0], 1, -1)], dim=1)
+        embeddings = super().forward(pixels)
+        return torch.cat([embeddings, self.newline.expand(embeddings.shape[0], 1, -1)], dim=1)
 
 
 def geometry(processor: Any, config: Any) -> BestFit:

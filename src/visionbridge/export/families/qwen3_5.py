@@ -21,11 +21,11 @@ class Body(qwen2_vl.Body):
         patches = merged_patches.patch_positions(positions, self.merge).float()
         places = patches * (self.side - 1) / patches[-1].clamp(min=1)
         before = places.floor()
-        taps = (before, 1 - (places - before)), ((before + 1).clamp(max=self.side - 1), places - before)
+        neighbours = (before, 1 - (places - before)), ((before + 1).clamp(max=self.side - 1), places - before)
         total = sum(
             self.table((rows[:, 0] * self.side + columns[:, 1]).int()) * (down[:, :1] * across[:, 1:])
-            for rows, down in taps
-            for columns, across in taps
+            for rows, down in neighbours
+            for columns, across in neighbours
         )
         return hidden + total.to(hidden.dtype), rotary  # type: ignore[union-attr]
 

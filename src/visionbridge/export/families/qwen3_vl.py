@@ -13,15 +13,15 @@ from visionbridge.geometry import Area
 class Body(qwen3_5.Body):
     def __init__(self, model: Any, geometry: Area) -> None:
         super().__init__(model, geometry)
-        self.tapped = list(model.visual.deepstack_visual_indexes)
+        self.deepstack_blocks = list(model.visual.deepstack_visual_indexes)
         self.mergers = nn.ModuleList(qwen2_vl.Merger(own, self.merge**2) for own in model.visual.deepstack_merger_list)
 
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
         (hidden, rotary), deepstack = self.start(pixels, positions), []
         for index, block in enumerate(self.blocks):
             hidden = block(hidden, *rotary)
-            if index in self.tapped:
-                deepstack.append(self.mergers[self.tapped.index(index)](hidden))
+            if index in self.deepstack_blocks:
+                deepstack.append(self.mergers[self.deepstack_blocks.index(index)](hidden))
         return torch.cat([self.merger(hidden), *deepstack], dim=1)
 
 

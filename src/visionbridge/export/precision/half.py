@@ -7,7 +7,7 @@ import onnx_ir as ir
 from visionbridge.export.graphs.editing import FLOAT, Editor, constant_of
 from visionbridge.export.precision.ranges import logits_name
 
-HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 # The work is in these.
 HEAVY = {"MatMul", "Gemm", "Conv", "Attention"}
 # These follow their inputs. Every other operator stays in FP32, and so do norms, whether fused or spelt out.

@@ -16,7 +16,7 @@ def logits_name(attention: ir.Node) -> str:
     return f"{attention.outputs[0].name}:logits"
 
 
-def survey(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
+def measure_peaks(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     """The largest magnitude of each float value over these batches, by name, weights included.
 
     Under `logits_name` is a bound on each attention's scores, which are not values of the graph.

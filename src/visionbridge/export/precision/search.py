@@ -13,7 +13,7 @@ from visionbridge.bundle.gates import token_errors
 from visionbridge.export.graphs.editing import Editor
 from visionbridge.export.graphs.files import open_derived
 from visionbridge.export.precision.linears import Linear
-from visionbridge.export.precision.quantizing import fake_quantize
+from visionbridge.export.precision.qdq import fake_quantize
 from visionbridge.export.precision.recipes import Format
 from visionbridge.export.precision.smoothing import Rounded
 from visionbridge.progress import track
@@ -42,9 +42,9 @@ def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, ite
     def run(setting: np.ndarray) -> np.ndarray:
         return np.hstack([session.run(None, item.feed(session) | {"switches": setting})[0] for item in items])
 
-    rows, harm = run(np.zeros(len(groups), bool)), []
+    embeddings, harm = run(np.zeros(len(groups), bool)), []
     for setting in track(list(np.eye(len(groups), dtype=bool)), "Ranking layers by the harm that rounding does"):
-        harm.append(np.square(token_errors(run(setting), rows)[1]).mean())
+        harm.append(np.square(token_errors(run(setting), embeddings)[1]).mean())
     names = [[str(node.name) for node in nodes] for nodes in groups.values()]
     return [names[index] for index in np.argsort(harm)[::-1]]
 

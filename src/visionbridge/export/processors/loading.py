@@ -20,7 +20,7 @@ def load_processor(
     defaults: Mapping[str, Any],
     model: Checkpoint | None,
     adapter: Checkpoint | None = None,
-    lender: Checkpoint | None = None,
+    borrowed: Checkpoint | None = None,
 ) -> Any:
     """The lender's processor, or the model's with any parts that were saved beside the adapter in training.
 
@@ -28,13 +28,13 @@ def load_processor(
     that follow from the model's config, for a processor that was saved before it had them.
     """
     own = [folder for folder in (model, adapter) if folder is not None]
-    whole = lender or next((folder for folder in own if _image_settings(folder) and folder.has_tokenizer), None)
+    whole = borrowed or next((folder for folder in own if _image_settings(folder) and folder.has_tokenizer), None)
     if whole is None:
         raise VisionBridgeError(_lacking(own))
-    later = own if lender else own[own.index(whole) + 1 :]
-    images = next((folder for folder in later if _image_settings(folder) and not lender), whole)
-    words = next((folder for folder in reversed(later) if folder.has_tokenizer), whole)
-    if not words.has_tokenizer:
+    later = own if borrowed else own[own.index(whole) + 1 :]
+    images_from = next((folder for folder in later if _image_settings(folder) and not borrowed), whole)
+    tokenizer_from = next((folder for folder in reversed(later) if folder.has_tokenizer), whole)
+    if not tokenizer_from.has_tokenizer:
         raise VisionBridgeError(_lacking([whole]))
     if unknown := _unknown_image_class(whole):
         raise VisionBridgeError(
@@ -44,11 +44,14 @@ def load_processor(
     processor = whole.load(AutoProcessor, "the processor")
     if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
         raise VisionBridgeError(f"The processor of {whole.location} lacks an image processor or a tokenizer. {_BORROW}")
-    changes = _settings(processor, images) if images is not whole else {}
-    if words is not whole:
-        changes["tokenizer"] = tokenizer = words.load(AutoTokenizer, "the tokenizer")
+    changes = _settings(processor, images_from) if images_from is not whole else {}
+    if tokenizer_from is not whole:
+        changes["tokenizer"] = tokenizer = tokenizer_from.load(AutoTokenizer, "the tokenizer")
         # A tokenizer saves the template that it was loaded with, which may be for text alone.
-        if words is not images and tokenizer.chat_template not in (None, processor.tokenizer.chat_template):
+        if tokenizer_from is not images_from and tokenizer.chat_template not in (
+            None,
+            processor.tokenizer.chat_template,
+        ):
             changes["chat_template"] = tokenizer.chat_template
     saved = _settings(processor, whole)
     changes |= _unsaved(defaults, saved | changes)
@@ -56,14 +59,16 @@ def load_processor(
         with whole.reading("the processor"):
             parts = {name: getattr(processor, name) for name in processor.get_attributes()}
             processor = type(processor)(**saved | parts | changes)
-    if images is not whole and _unknown_image_class(images):  # whose settings are those of its base model's class
-        processor.image_processor = images.load(type(processor.image_processor), "the image processor")
-    elif images is not whole:
-        processor.image_processor = images.load(AutoImageProcessor, "the image processor")
+    if images_from is not whole and _unknown_image_class(
+        images_from
+    ):  # whose settings are those of its base model's class
+        processor.image_processor = images_from.load(type(processor.image_processor), "the image processor")
+    elif images_from is not whole:
+        processor.image_processor = images_from.load(AutoImageProcessor, "the image processor")
     # The default depends on transformers' version. Without Lanczos, torchvision would resize bicubically instead.
     pillow = getattr(processor.image_processor, "resample", None) == Image.Resampling.LANCZOS and not has_lanczos()
     if processor.image_processor.backend != (backend := "pil" if pillow else "torchvision"):
-        processor.image_processor = images.load(AutoImageProcessor, "the image processor", backend=backend)
+        processor.image_processor = images_from.load(AutoImageProcessor, "the image processor", backend=backend)
     return processor
 
 

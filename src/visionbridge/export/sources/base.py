@@ -60,7 +60,8 @@ class Reader:
 
 @dataclass(frozen=True)
 class TowerSource:
-    source: Source
+    provenance: Source
+    """What the manifest records as its `source`."""
     body: nn.Module
     reference: Reference
     language: Language | None
@@ -89,7 +90,8 @@ class TowerSource:
 
 @dataclass(frozen=True)
 class ProjectorSource:
-    source: Source
+    provenance: Source
+    """What the manifest records as its `source`."""
     module: nn.Module
     """`[batch, tokens, width]` to `[batch, tokens or queries, hidden]`."""
     width: int

@@ -8,9 +8,9 @@ from visionbridge.bundle.identity import DIGITS
 from visionbridge.export.sources.base import ExportSource
 
 
-def digest_of(subject: ExportSource) -> str:
+def digest_of(source: ExportSource) -> str:
     """Of the values alone, since their names and order change between releases; and of the settings of any parts."""
-    tensors = [tensor for tensor in subject.module.state_dict().values() if tensor.is_floating_point()]
+    tensors = [tensor for tensor in source.module.state_dict().values() if tensor.is_floating_point()]
     digests = {hashlib.sha256(tensor.cpu().float().contiguous().numpy().data).digest() for tensor in tensors}
-    settings = msgspec.json.encode(subject.source.settings, order="sorted")
+    settings = msgspec.json.encode(source.provenance.settings, order="sorted")
     return hashlib.sha256(b"".join([*sorted(digests), settings])).hexdigest()[:DIGITS]

@@ -21,9 +21,9 @@ from visionbridge.export.processors.settings import check_padding, fixed_size, t
 from visionbridge.geometry import FixedSize
 
 DEFAULT_LAYER = -2
-_VISION_HALVES = {"clip": "CLIPVisionModel", "siglip": "SiglipVisionModel"}
+_VISION_CLASSES = {"clip": "CLIPVisionModel", "siglip": "SiglipVisionModel"}
 _MODEL_TYPES = (
-    *(*_VISION_HALVES, "clip_vision_model", "siglip_vision_model"),
+    *(*_VISION_CLASSES, "clip_vision_model", "siglip_vision_model"),
     *("dinov2", "dinov2_with_registers", "vit", "timm_wrapper", "blip-2"),
 )
 
@@ -111,7 +111,7 @@ def load_encoder(
         model.language_projection = nn.Identity()
         module, features = blip2.Body(model, geometry), lambda pixels: model.get_image_features(pixels).pooler_output
     else:
-        loader = getattr(transformers, _VISION_HALVES.get(kind, "AutoModel"))
+        loader = getattr(transformers, _VISION_CLASSES.get(kind, "AutoModel"))
         options, layer = {}, DEFAULT_LAYER if layer is None else layer
         if arguments := getattr(checkpoint.config(), "model_args", None):
             # timm saves this one, and transformers then passes its own as well.

@@ -24,7 +24,7 @@ from visionbridge.export.processors.settings import check_padding, using_process
 from visionbridge.export.processors.tokenizers import token_id
 from visionbridge.export.sources import parts
 from visionbridge.export.sources.base import Language, TowerSource
-from visionbridge.export.sources.modules import modules_subject
+from visionbridge.export.sources.modules import modules_source
 from visionbridge.progress import task
 from visionbridge.runtime.media.synthetic import scene
 
@@ -60,8 +60,8 @@ def export_model(
         raise VisionBridgeError("Answers need the adapter in the LLM too. Merge it first, or name the model's folder.")
     if isinstance(processor, str | os.PathLike):
         processor = Checkpoint.find(processor, None, trust_remote_code, "processor")
-    subject = partial(load_subject, model, processor, processor_overrides or {}, tuned)
-    bundle = export(subject, out, precision, calibration, engine, force, llm_loader(model, tuned) if answers else None)
+    load = partial(load_model_source, model, processor, processor_overrides or {}, tuned)
+    bundle = export(load, out, precision, calibration, engine, force, llm_loader(model, tuned) if answers else None)
     for part, checkpoint in ("", model), ("adapter", tuned), ("processor", processor):
         if isinstance(checkpoint, Checkpoint):
             checkpoint.remember_for(bundle, part)
@@ -81,7 +81,7 @@ def _base_of(adapter: Checkpoint) -> Checkpoint:
         raise VisionBridgeError(f"{adapter.location} is an adapter whose base is not found. {fix} {error}") from error
 
 
-def load_subject(
+def load_model_source(
     model: Any, processor: Any, overrides: Mapping[str, object], adapter: Checkpoint | None = None
 ) -> TowerSource:
     """`model` is a `Checkpoint` or a loaded model. So is `processor`, unless it is None for the model's own."""
@@ -117,7 +117,9 @@ def load_subject(
         tower = load_tower(model, modules, tuned) if stored else copy_tower(model, modules, tuned)
 
     origin = model.origin if stored else Origin("memory", type(model).__name__)
-    source = Source(origin.kind, origin.name, model_type, origin.revision, family.tower_modules, dict(overrides), added)
+    provenance = Source(
+        origin.kind, origin.name, model_type, origin.revision, family.tower_modules, dict(overrides), added
+    )
     language = Language(
         processor.tokenizer,
         placeholder,
@@ -128,8 +130,8 @@ def load_subject(
         tower.embedding_scale,
         str(getattr(processor, "image_token", placeholder)),
     )
-    subject = TowerSource(
-        source,
+    source = TowerSource(
+        provenance,
         family.body(tower.model, geometry),
         Reference(processor, tower.model, geometry, family),
         language,
@@ -138,10 +140,10 @@ def load_subject(
         family.reader(processor, config),
     )
     if tower.missing:  # which does no harm if they are of layers that the model never runs, or whose result it drops
-        item = subject.reference.items(scene(64, 48, 0), subject.instruction())[-1]
-        if not np.isfinite(subject.reference.rows(item)).all():
+        item = source.reference.items(scene(64, 48, 0), source.instruction())[-1]
+        if not np.isfinite(source.reference.embeddings(item)).all():
             refuse_missing(model, tower.missing)
-    return subject
+    return source
 
 
 def _processor(model: Any, config: Any, family: Family, given: Any, adapter: Checkpoint | None) -> Any:
@@ -177,22 +179,22 @@ def load_source(
     `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
     `given` names any `encoder`, `projector`, `adapter` or `processor` that is not where it was.
     """
-    source, given = bundle.manifest.source, given or {}
-    if source.family == parts.FAMILY and model is None:
-        subject = parts.parts_subject(parts.parts_of(bundle, given, trust_remote_code))
-        assert isinstance(subject, TowerSource)
-        return subject
+    provenance, given = bundle.manifest.source, given or {}
+    if provenance.family == parts.FAMILY and model is None:
+        source = parts.load_parts_source(parts.parts_of(bundle, given, trust_remote_code))
+        assert isinstance(source, TowerSource)
+        return source
     if isinstance(model, tuple):
-        return modules_subject(model[0], model[1], processor)
-    if not source.tower_modules:
-        raise NoSourceError(f"The bundle came from the modules {source.name}, which only Python can be given.")
+        return modules_source(model[0], model[1], processor)
+    if not provenance.tower_modules:
+        raise NoSourceError(f"The bundle came from the modules {provenance.name}, which only Python can be given.")
     if model is None or isinstance(model, str | os.PathLike):
         model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
-    if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*source.parts, *given}):
+    if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*provenance.parts, *given}):
         lender = processor or given.get("processor")
         processor = Checkpoint.of(bundle, lender, "--processor-from", trust_remote_code, "processor")
-    return load_subject(
-        model, processor, source.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
+    return load_model_source(
+        model, processor, provenance.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
     )
 
 

@@ -59,11 +59,11 @@ def export_modules(
     Say how images are prepared with a transformers image processor, or with `image_size` (width, height), `mean` and
     `std`, for a bicubic resize. With a transformers `tokenizer`, the bundle can make prompts too.
     """
-    subject = modules_subject(encoder, projector, processor, image_size, mean, std, _language(tokenizer, placeholder))
-    return export(lambda: subject, out, precision, calibration, engine, force)
+    source = modules_source(encoder, projector, processor, image_size, mean, std, _language(tokenizer, placeholder))
+    return export(lambda: source, out, precision, calibration, engine, force)
 
 
-def modules_subject(
+def modules_source(
     encoder: nn.Module,
     projector: nn.Module,
     processor: Any,
@@ -83,10 +83,10 @@ def modules_subject(
         processor = ViTImageProcessor(size=size, resample=Image.Resampling.BICUBIC, image_mean=mean, image_std=std)
     images = getattr(processor, "image_processor", processor)
     body = Chain(encoder, projector)
-    source = Source("memory", f"{type(encoder).__name__} + {type(projector).__name__}", "modules")
+    provenance = Source("memory", f"{type(encoder).__name__} + {type(projector).__name__}", "modules")
     spatial = getattr(projector, "queries", None) is None
     calls = Calls(features=lambda model, inputs: model(inputs["pixel_values"]))
-    return TowerSource(source, body, Reference(images, body, fixed_size(images), calls), language, spatial)
+    return TowerSource(provenance, body, Reference(images, body, fixed_size(images), calls), language, spatial)
 
 
 def export_projector(
@@ -107,9 +107,9 @@ def export_projector(
     """
     if not isinstance(vision_dim := vision_dim or getattr(projector, "vision_dim", None), int):
         raise VisionBridgeError("Pass `vision_dim`, the width of the features that the projector takes.")
-    source = Source("memory", type(projector).__name__, "projector")
-    subject = ProjectorSource(source, Chain(projector), vision_dim, _language(tokenizer, placeholder))
-    return export(lambda: subject, out, precision, calibration, engine, force)
+    provenance = Source("memory", type(projector).__name__, "projector")
+    source = ProjectorSource(provenance, Chain(projector), vision_dim, _language(tokenizer, placeholder))
+    return export(lambda: source, out, precision, calibration, engine, force)
 
 
 def _language(tokenizer: Any, placeholder: str) -> Language | None:

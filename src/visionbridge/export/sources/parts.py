@@ -86,7 +86,7 @@ def export_parts(
         if checkpoint is not None and notes.get(role, checkpoint.origin.name) != checkpoint.origin.name:
             log.warning("The projector was trained with the %s %s, not %s.", role, notes[role], checkpoint.origin.name)
     bundle = export(
-        lambda: parts_subject(parts),
+        lambda: load_parts_source(parts),
         out,
         precision,
         calibration,
@@ -135,7 +135,7 @@ class _Tower(nn.Module):
         return self.projector(self.encoder(pixels))
 
 
-def parts_subject(parts: Parts) -> ExportSource:
+def load_parts_source(parts: Parts) -> ExportSource:
     with task("Loading the parts"):
         projector = load_projector(parts.projector, parts.settings.get("activation"), parts.unsaid_activation)
         adapter = None if parts.adapter is None else Adapter.read(parts.adapter)
@@ -154,13 +154,13 @@ def parts_subject(parts: Parts) -> ExportSource:
     settings = dict(parts.settings)
     if isinstance(projector, MLP):
         settings["activation"] = projector.activation_name
-    source = Source(main.kind, main.name, FAMILY, main.revision, (), dict(parts.overrides), origins, settings)
+    provenance = Source(main.kind, main.name, FAMILY, main.revision, (), dict(parts.overrides), origins, settings)
     if encoder is None:
-        return ProjectorSource(source, projector, projector.vision_dim, language)
+        return ProjectorSource(provenance, projector, projector.vision_dim, language)
     tower = _Tower(encoder.module, projector).eval()
     calls = Calls(features=lambda model, inputs: projector(encoder.features(inputs["pixel_values"])))
     reference = Reference(encoder.processor, tower, encoder.geometry, calls)
-    return TowerSource(source, tower, reference, language, encoder.spatial and projector.queries is None)
+    return TowerSource(provenance, tower, reference, language, encoder.spatial and projector.queries is None)
 
 
 def check_widths(encoder: VisionEncoder | None, projector: Projector, language: Language | None) -> None:

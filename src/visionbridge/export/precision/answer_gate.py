@@ -8,7 +8,7 @@ from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import GateResult
 from visionbridge.defaults import QUESTIONS
 from visionbridge.errors import GateError
-from visionbridge.export.checks.answers import Examiner, LlmLoader, Tally
+from visionbridge.export.checks.answers import AnswerScorer, LlmLoader, Tally
 from visionbridge.export.graphs.files import cpu_backend
 from visionbridge.progress import task, track
 from visionbridge.runtime import Bridge, Encoder
@@ -28,12 +28,15 @@ class AnswerGate:
         with task("Loading the language model"):
             llm = load_llm(encoder)
         unrelated = encoder.encode([scene(320, 240, 20)], prompt=QUESTIONS[0])[0].embeddings
-        self._examiner = Examiner(Bridge(bundle), llm, unrelated, _ANSWER_TOKENS)
-        self._exams = [
-            [self._examiner.set_exam(features, [text])[0] for text, features in self._encode(encoder, image).items()]
+        self._scorer = AnswerScorer(Bridge(bundle), llm, unrelated, _ANSWER_TOKENS)
+        self._references = [
+            [
+                self._scorer.reference_answers(features, [text])[0]
+                for text, features in self._encode(encoder, image).items()
+            ]
             for image in track(images, "Asking the language model")
         ]
-        (control,) = self._examiner.gates(Tally(), "fp32", False)
+        (control,) = self._scorer.gates(Tally(), "fp32", False)
         if not control.passed:
             raise GateError(
                 f"The LLM's answers hardly depend on the image ({control.failures[0]}), so they cannot vouch for a "
@@ -42,11 +45,11 @@ class AnswerGate:
 
     def __call__(self, tower: Backend) -> GateResult:
         encoder, tally = Encoder(self._bundle, tower, 0), Tally()
-        for image, exam in zip(self._images, self._exams, strict=True):
+        for image, references in zip(self._images, self._references, strict=True):
             features = self._encode(encoder, image)
-            for question in exam:
-                self._examiner.score(question, features[question.text], tally)
-        return self._examiner.gates(tally, tower.precision, tower.simulated)[0]
+            for reference in references:
+                self._scorer.score(reference, features[reference.question], tally)
+        return self._scorer.gates(tally, tower.precision, tower.simulated)[0]
 
     def _encode(self, encoder: Encoder, image: Path) -> dict[str, Any]:
         """For each question. The embeddings are the same for all, unless the tower reads the prompt."""

@@ -17,8 +17,8 @@ from visionbridge.export.graphs.files import cpu_backend, save_variant
 from visionbridge.export.precision.calibration import Activations, observe
 from visionbridge.export.precision.half import to_half
 from visionbridge.export.precision.linears import Linear, find_groups
-from visionbridge.export.precision.quantizing import quantize
-from visionbridge.export.precision.ranges import survey
+from visionbridge.export.precision.qdq import quantize
+from visionbridge.export.precision.ranges import measure_peaks
 from visionbridge.export.precision.recipes import FORMATS, Format, choose_recipe
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest, rank_by_harm
@@ -32,7 +32,7 @@ _MARGIN = 0.6
 # Where no answers are compared. At the same cosine FP8 moves SmolVLM's answers nearly twice as far as INT8 does.
 _UNCHECKED_MARGINS = {"int8": _MARGIN, "fp8": 0.35}
 _WORTHWHILE_SHARE = 0.5
-INSTEAD = {
+ALTERNATIVES = {
     "fp8": "Use int8, which rounds more finely, or fp16.",
     "int8": "Calibrate on more typical images, or use fp16.",
 }
@@ -56,7 +56,7 @@ class Quantizer:
     fitting: Sequence[Batch]
     trials: Sequence[Sequence[tuple[Batch, np.ndarray]]]
     """Sets of single items that are not among `fitting`, with PyTorch's rows. The search must satisfy each set."""
-    surveyed: Sequence[Batch]
+    range_inputs: Sequence[Batch]
     untouched: Collection[str]
     answers: Callable[[Backend], GateResult] | None = None
     """The gate on answers. With it, the embeddings are held to wider limits."""
@@ -74,7 +74,9 @@ class Quantizer:
             every |= _round_group(groups[name], seen[name], format)
         layers, limits = self._search(every, precision)
         graph = self._smoothed(layers)
-        model = quantize(to_half(ir.load(graph), ir.DataType.FLOAT16, survey(graph, self.surveyed)), layers, format)
+        model = quantize(
+            to_half(ir.load(graph), ir.DataType.FLOAT16, measure_peaks(graph, self.range_inputs)), layers, format
+        )
         work = {str(x.matmul.name): seen[name].tokens * x.weight.size for name in groups for x in groups[name]}
         if (share := sum(work[name] for name in layers) / sum(work.values())) < _WORTHWHILE_SHARE:
             log.warning(
@@ -92,7 +94,7 @@ class Quantizer:
         return model, done, limits
 
     def _advice(self, precision: Precision) -> str:
-        return INSTEAD[precision] + " With --answers, the LLM's answers would decide." * (self.answers is None)
+        return ALTERNATIVES[precision] + " With --answers, the LLM's answers would decide." * (self.answers is None)
 
     def _smoothed(self, layers: Mapping[str, Rounded]) -> Path:
         model = smooth(ir.load(self.graph), layers, self.untouched)
@@ -124,7 +126,7 @@ class Quantizer:
         with task(f"Trying {precision} with {total - len(layers)} of {total} layers in float"):
             model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
             tower = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision)
-            sets = [[(tower.run_batch(item), rows) for item, rows in trial] for trial in self.trials]
+            sets = [[(tower.run_batch(item), embeddings) for item, embeddings in trial] for trial in self.trials]
             errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
             margin = _UNCHECKED_MARGINS[precision] if self.answers is None else _MARGIN
             for limits in [LIMITS[f"{precision} rows"], *[WITH_ANSWERS] * (self.answers is not None)]:

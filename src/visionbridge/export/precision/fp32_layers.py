@@ -22,22 +22,22 @@ from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend
 
 # Shares of the gate's allowance for the worst token: above the first on the probes, more images are tried; above the
 # second on those, layers are kept in FP32; and the third is what they then aim for.
-_SUSPECT, _UNSTEADY, _STEADY = 0.01, 0.25, 0.05
+_TRY_MORE_ABOVE, _USE_FP32_ABOVE, _TARGET = 0.01, 0.25, 0.05
 _SHARES_IN_FP32 = 1 / 8, 2 / 8, 3 / 8, 4 / 8
 _MOST_ITEMS = 3
 
 
-def _used(result: GateResult) -> float:
+def _allowance_used(result: GateResult) -> float:
     """Zero for a fault of another kind, such as an overflow."""
     limit = limit_of(result, "worst_cosine")
     return 0.0 if limit is None else (1 - result.metrics["worst_cosine"]) / (1 - limit.bound)
 
 
-def steadier(
+def with_first_layers_in_fp32(
     graph: Path, probes: GateResult, items: Sequence[Batch], peaks: Mapping[str, float], scratch: Path
 ) -> ir.Model | None:
     """From the FP32 graph, and the plain FP16 one's result on the probes. None if that one is as good as any."""
-    if _used(probes) <= _SUSPECT:
+    if _allowance_used(probes) <= _TRY_MORE_ABOVE:
         return None
     items = [other for item in items[:_MOST_ITEMS] for other in _recoloured(item)]
     exact = OnnxRuntimeBackend(open_derived(ir.load(graph), graph.parent), "fp32")
@@ -52,17 +52,17 @@ def steadier(
             first = [node for node in first if node.op_type != "Attention"]
         return to_half(model, ir.DataType.FLOAT16, peaks, first)
 
-    def used_with(share: float) -> float:
+    def allowance_used_with(share: float) -> float:
         with task(f"Trying fp16 with the first {share:.0%} of the layers in FP32"):
             tower = simulated_backend(scratch, save_variant(converted(share), scratch, "fp16"), "fp16")
-            return _used(compare_embeddings(zip(map(tower.run_batch, items), expected, strict=True), "fp16"))
+            return _allowance_used(compare_embeddings(zip(map(tower.run_batch, items), expected, strict=True), "fp16"))
 
-    if (plain := used_with(0)) <= _UNSTEADY:
+    if (plain := allowance_used_with(0)) <= _USE_FP32_ABOVE:
         return None
     tried = {}
     for share in _SHARES_IN_FP32:
-        tried[share] = used_with(share)
-        if tried[share] <= _STEADY:
+        tried[share] = allowance_used_with(share)
+        if tried[share] <= _TARGET:
             break
     if tried[best := min(tried, key=tried.__getitem__)] > plain / 2:
         return None
