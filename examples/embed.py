@@ -1,4 +1,4 @@
-"""Answers two questions in one padded batch, from a bundle's rows: python examples/embed.py BUNDLE"""
+"""Answers two questions in one padded batch, from a bundle's embeddings: python examples/embed.py BUNDLE"""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Asks llama.cpp about an image, from a bundle's rows: python examples/with_llama_cpp.py BUNDLE MODEL.gguf IMAGE"""
+"""Asks llama.cpp about an image, from our embeddings: python examples/with_llama_cpp.py BUNDLE MODEL.gguf IMAGE"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Asks SGLang's engine about an image, from a bundle's rows: python examples/with_sglang.py BUNDLE MODEL IMAGE"""
+"""Asks SGLang's engine about an image, from our embeddings: python examples/with_sglang.py BUNDLE MODEL IMAGE"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Asks vLLM's offline engine about an image, from a bundle's rows: python examples/with_vllm.py BUNDLE MODEL IMAGE"""
+"""Asks vLLM's offline engine about an image, from our embeddings: python examples/with_vllm.py BUNDLE MODEL IMAGE"""
 
 import sys
 
@@ -16,7 +16,7 @@ if __name__ == "__main__":  # vLLM starts processes that import this file
     text = load_tokenizer(encoder).apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
     try:
         request = vllm.image_request(encoder, text, features)
-    except VisionBridgeError:  # vLLM takes no rows for this family, so the whole prompt goes as embeddings
+    except VisionBridgeError:  # vLLM takes no image embeddings for this family, so the whole prompt goes as embeddings
         request = vllm.embeds_request(encoder, text, features, load_llm(encoder, model).get_input_embeddings())
 
     routes = {"enable_mm_embeds": "multi_modal_data" in request, "enable_prompt_embeds": "prompt_embeds" in request}

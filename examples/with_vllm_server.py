@@ -1,4 +1,4 @@
-"""Sends rows to `vllm serve MODEL --enable-mm-embeds`: python examples/with_vllm_server.py BUNDLE URL IMAGE"""
+"""Sends embeddings to `vllm serve MODEL --enable-mm-embeds`: python examples/with_vllm_server.py BUNDLE URL IMAGE"""
 
 import sys
 

@@ -25,7 +25,10 @@ _SHARD, _BATCH = 64, 16
 
 
 class Features:
-    """In shards of bfloat16, which has float32's range. Every process must see the same folder."""
+    """The features are stored in shards of bfloat16, which has float32's range.
+
+    Every process must see the same folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

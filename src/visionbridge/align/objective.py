@@ -22,9 +22,10 @@ _IGNORED = -100
 
 
 class Scaled(nn.Module):
-    """A projector between standardised features and rows of the size of the LLM's embeddings.
+    """A projector whose input is standardised, and whose output is scaled to the size of the LLM's embeddings.
 
-    Encoders have channels a hundred times the rest, and embeddings are small; Adam does badly with either.
+    Some of an encoder's channels are a hundred times as large as the rest, and an LLM's embeddings are small; Adam does
+    badly with either.
     """
 
     mean: Tensor
@@ -35,7 +36,7 @@ class Scaled(nn.Module):
         self.projector, self.size = projector, size
         tokens = features.flatten(0, 1)
         mean, spread = tokens.mean(0), tokens.std(0).clamp(min=tokens.std(0).median().item() / 4 + 1e-6)
-        plain = projector.queries is None  # the others begin with a norm
+        plain = projector.queries is None  # a projector with queries begins with a norm
         self.register_buffer("mean", mean * plain)
         self.register_buffer("spread", spread if plain else torch.ones_like(spread))
 
@@ -44,7 +45,7 @@ class Scaled(nn.Module):
 
     @torch.no_grad()
     def folded(self) -> Projector:
-        """The projector, changed to do the same alone."""
+        """Fold the standardisation and the scale into the projector's weights, and return it."""
         layers: list[Any] = [
             layer for layer in self.projector.modules() if getattr(layer, "weight", self.mean).ndim == 2
         ]
@@ -62,7 +63,7 @@ class Objective:
         self._prompter = Prompter(self._text, (scratch / self._text.tokenizer).read_bytes())
 
     def __call__(self, embeddings: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, int]:
-        """The summed loss of the answers' tokens, and their number. `rows` is `[batch, rows, hidden]`."""
+        """The summed loss of the answers' tokens, and their number. `embeddings` is `[batch, tokens, hidden]`."""
         pairs = [self._ids(caption, embeddings.shape[1]) for caption in captions]
         length, longest = max(len(a) + len(b) for a, b in pairs), max(len(answer) for _, answer in pairs)
         ids, mask = (torch.zeros(len(pairs), length, dtype=torch.long) for _ in range(2))

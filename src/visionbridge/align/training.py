@@ -88,7 +88,7 @@ class Trainer:
         if loss.requires_grad:
             self.accelerator.backward(loss)
         if not loss.requires_grad or self.accelerator.clip_grad_norm_(model.parameters(), 1.0) == 0:
-            raise VisionBridgeError("No gradient reaches the projector: the LLM's answers do not depend on its rows.")
+            raise VisionBridgeError("No gradient reaches the projector: the LLM's answers do not depend on its output.")
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
@@ -105,7 +105,7 @@ class Trainer:
 
 
 def _with_other_images(examples: Sequence[Example]) -> list[Example]:
-    """`examples` are in a random order already."""
+    """Give each caption the next image, which is a random one since `examples` are already shuffled."""
     images = list(dict.fromkeys(index for index, _ in examples))
     other = dict(zip(images, images[1:] + images[:1], strict=True))
     return [(other[index], caption) for index, caption in examples]

@@ -58,7 +58,7 @@ class TowerCheck:
         self._usual = len(self._items) // len(self._usual_files)
 
     def gates(self, encoder: Encoder) -> dict[str, GateResult]:
-        """After each shape has had its CUDA graph made, since that is what will be timed."""
+        """Run the gates after each shape has had its CUDA graph made, since that is what will be timed."""
         items = self._items_for(encoder)
         largest = min(encoder.tower.max_batch(items.items.shape[1:]), len(self._expected))
         for files in self._cases().values():
@@ -98,7 +98,8 @@ class TowerCheck:
             ours = {name: partial(_encode, encoder, files) for name, encoder in self.encoders.items()}
             theirs = {name: partial(peer, files) for name, peer in self._peers.items()}
             theirs[DOCUMENTED]()
-            # Apart, since the GPU idles and slows down during the documented path's long work on the CPU.
+            # It is timed separately, since the GPU idles and slows down during the documented path's long work on the
+            # CPU.
             timings = self._time_in_turns(
                 case, ours | {name: run for name, run in theirs.items() if name != DOCUMENTED}
             )

@@ -1,4 +1,4 @@
-"""Other ways from image files' bytes to rows. Each is the best use of its library that we know."""
+"""Other ways from image files' bytes to embeddings. Each is the best use of its library that we know."""
 
 import copy
 import io
@@ -21,7 +21,7 @@ from visionbridge.export.sources.base import TowerSource
 from visionbridge.export.tracing import quietly
 
 Peer = Callable[[Sequence[bytes]], Tensor]
-"""Files in; all their rows out, `[rows, hidden]`, finished, on the device."""
+"""Takes image files, and returns all their embeddings, `[tokens, hidden]`, once the device has computed them."""
 
 
 def default_processor(source: TowerSource) -> Callable[..., dict[str, Any]]:

@@ -24,7 +24,11 @@ _TEMPLATE = (
 
 
 def tokenizer(*special: str, **named: str) -> Any:
-    """Bytes, and one merge across an image's border, so that expanding ids instead of text would show."""
+    """A byte-level tokenizer.
+
+    Its one merge joins newlines across an image's border, so a prompt comes out wrong if placeholders are expanded as
+    ids instead of as text.
+    """
     symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("Ċ", "Ċ")]))
     bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -138,7 +142,10 @@ def llava(
 
 
 def qwen(family: str, vision: dict[str, Any], hidden: int, tokens: tuple[int, int], **text: Any) -> tuple[Any, Any]:
-    """A model and its processor. `family` is the start of its config's name, and `cells` bounds an image's tokens."""
+    """A model and its processor.
+
+    `family` is the start of its config's name, and `tokens` is the fewest and the most that an image may have.
+    """
     vocabulary, side = tokenizer(*_QWEN_TOKENS.values()), vision["patch_size"] * 2
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
     config = getattr(transformers, f"{family}Config")(

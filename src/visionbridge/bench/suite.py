@@ -1,4 +1,4 @@
-"""`visionbridge bench`: a bundle beside its peers, in one run."""
+"""`visionbridge bench`: times a bundle and its peers, which are other ways to compute the same embeddings."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -147,12 +147,12 @@ def _bytes_to_embeddings(runs: Mapping[str, Run], files: Sequence[bytes], batch:
             elif embeddings.shape == ours.shape:
                 remarks[name] = f"mean cosine to the first: {token_errors(embeddings, ours)[0].mean():.6f}"
             else:
-                remarks[name] = f"gives {len(embeddings)} rows, not {len(ours)}"
+                remarks[name] = f"gives {len(embeddings)} embeddings, not {len(ours)}"
             advance(1)
     timings = time_in_turns(
-        "bytes to rows", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1
+        "bytes to embeddings", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1
     )
-    title = f"From bytes to rows: {len(files)} images, {batch} a call"
+    title = f"From bytes to embeddings: {len(files)} images, {batch} a call"
     return Section(title, [Entry(name, timing, remarks.get(name, "")) for name, timing in timings.items()])
 
 

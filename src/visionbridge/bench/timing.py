@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a drift in the machine's speed falls on all of them alike."""
+"""Times candidates in turns, so that a drift in the machine's speed falls on all of them alike."""
 
 import io
 import statistics
@@ -31,7 +31,10 @@ class Timing:
 def time_in_turns(
     title: str, candidates: Mapping[str, Callable[[], Any]], rounds: int, seconds: float = 0, most: int = 200
 ) -> dict[str, Timing]:
-    """Each runs `rounds` times, and then until it has had `seconds`. Each must be warm, and wait for its own result."""
+    """Run each candidate `rounds` times, and then until it has run for `seconds` in all.
+
+    Each must be warmed up, and wait for its own result.
+    """
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     with task(f"Timing {title}", rounds * len(candidates)) as advance:
         for turn in range(max(most, rounds)):

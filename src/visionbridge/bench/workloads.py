@@ -13,7 +13,7 @@ class Workload:
     """A batch of mixed sizes has edges within a quarter of one of these."""
     rounds: int = 5
     seconds: float = 0.5
-    """Each contender runs `rounds` times, and then until it has had this long."""
+    """Each candidate runs `rounds` times, and then until it has had this long."""
     odd_sizes: int = 400
     longest_odd_edge: int = 2400
     """Memory is watched over this many images, with edges up to this."""

@@ -1,4 +1,4 @@
-"""What one pass of a tower is fed."""
+"""The inputs of one batch of a tower."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,9 +17,9 @@ class Shapes(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Batch:
     items: Any
-    """The graph's first input, `[batch, ...]`: tiles, whole pictures as cells, or an encoder's features."""
+    """The graph's first input, `[batch, ...]`: tiles, whole pictures as merged patches, or an encoder's features."""
     tables: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Its other inputs, which the items share: cells' positions, windows, an instruction's ids."""
+    """Its other inputs, which the items share: merged patches' positions, windows, an instruction's ids."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -35,5 +35,5 @@ class Batch:
         return [self[index : index + 1] for index in range(len(self))]
 
     def feed(self, session: Any) -> dict[str, np.ndarray]:
-        """For an ONNX Runtime session."""
+        """The inputs by name, as an ONNX Runtime session takes them."""
         return {session.get_inputs()[0].name: self.items, **self.tables}

@@ -23,10 +23,10 @@ def read_checked(bundle: Bundle, name: str) -> bytes:
 
 @contextmanager
 def temporary_copy(bundle: Bundle, name: str) -> Iterator[Path | None]:
-    """A large file, for a library that maps it. None if there is nowhere to put it.
+    """Yield a copy of a large file, for a library that memory-maps it, or None if there is nowhere to put one.
 
-    The checksum is compared while the block loads it, and damage outranks the block's own error. The copy's name goes
-    with the block, and its space once nothing maps it.
+    The checksum is compared while the block loads it, and a mismatch is raised in place of the block's own error. The
+    copy is deleted when the block ends, and its disk space is freed once nothing maps it.
     """
     source = bundle.path(name)
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Compares pixels and rows with PyTorch's. It knows nothing of backends."""
+"""Compares pixels and embeddings with PyTorch's. It knows nothing of backends."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from visionbridge.bundle.manifest import GateResult, Precision
 
 NOT_FINITE = "the rows hold NaN or infinity"
 Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
-"""Ours and the reference, for each image."""
+"""For each image, our array and PyTorch's."""
 
 
 def token_errors(ours: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -22,7 +22,7 @@ def token_errors(ours: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, n
 
 
 class EmbeddingComparison:
-    """The rows gate, one image at a time, in constant memory."""
+    """The gate on embeddings, which reports name `rows`. It takes one image at a time, in constant memory."""
 
     def __init__(self, precision: Precision, simulated: bool = False, limits: Limits = ()) -> None:
         self._gate, self._simulated, self._limits = f"{precision} rows", simulated, limits
@@ -48,7 +48,7 @@ class EmbeddingComparison:
 
     def result(self) -> GateResult:
         if self._fault or not self._tokens:
-            return GateResult(self._gate, {}, (self._fault or "there were no rows to compare",), self._simulated)
+            return GateResult(self._gate, {}, (self._fault or "there were no embeddings to compare",), self._simulated)
         metrics = {
             "mean_cosine": self._cosine_sum / self._tokens,
             "worst_cosine": self._worst_cosine,
@@ -86,7 +86,7 @@ def _compare(comparison: EmbeddingComparison | PixelComparison, pairs: Pairs) ->
 
 
 def compare_embeddings(pairs: Pairs, precision: Precision, simulated: bool = False, limits: Limits = ()) -> GateResult:
-    """By the precision's own limits, unless it is given those that a bundle records."""
+    """Judge by `limits`, such as those that a bundle records, or by the precision's own if there are none."""
     return _compare(EmbeddingComparison(precision, simulated, limits), pairs)
 
 

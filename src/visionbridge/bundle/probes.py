@@ -1,4 +1,4 @@
-"""Probes: a few inputs with a sample of PyTorch's rows, so that a tower can be checked where PyTorch is not."""
+"""Probes: a few inputs with a sample of PyTorch's embeddings, so that a tower can be checked where PyTorch is not."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Probe:
 
     @classmethod
     def sample(cls, batch: Batch, embeddings: np.ndarray) -> "Probe":
-        """Keep an even spread of `rows`, `[items, tokens, hidden]`."""
+        """Keep an even spread of the tokens of `embeddings`, `[items, tokens, hidden]`."""
         count = embeddings.shape[1]
         tokens = np.linspace(count - 1, 0, min(count, _KEPT_TOKENS)).round().astype(np.int64)[::-1]
         return cls(batch, tokens, embeddings[:, tokens])
@@ -34,7 +34,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class EmbeddingSample:
-    """A few rows of the LLM's embedding table, by which another LLM of the same width is noticed."""
+    """A few rows of the LLM's embedding table, which tell it from another LLM of the same width."""
 
     ids: np.ndarray
     rows: np.ndarray

@@ -1,4 +1,4 @@
-"""Writing so that a failure or a kill at any moment leaves what was there before whole."""
+"""Writes files and bundles so that a failure or a kill at any moment leaves the earlier ones intact."""
 
 import ctypes
 import glob
@@ -49,7 +49,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def workplace(target: Path) -> Iterator[Path]:
-    """A path to make, in a hidden folder beside `target`. That goes with the block, or after a kill with the next."""
+    """Yield a path to create, in a hidden folder beside `target`.
+
+    The folder is deleted when the block ends or, if the process is killed, by the next writer of `target`.
+    """
     with naming_failure(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(target.parent, glob.escape(target.name))
@@ -92,7 +95,10 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
 
 
 def add_engine(folder: Path, engine: Engine, plan: bytes | memoryview) -> None:
-    """Add the engine's file first and replace the manifest last. It supersedes any of its kind."""
+    """Add the engine's file first and replace the manifest last.
+
+    It replaces any engine with the same precision, library and target.
+    """
 
     def same_kind(other: Engine) -> bool:
         return (other.precision, other.library, other.target) == (engine.precision, engine.library, engine.target)

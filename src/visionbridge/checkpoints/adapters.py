@@ -60,7 +60,10 @@ class Adapter:
 
     @torch.no_grad()
     def merge(self, model: nn.Module) -> None:
-        """In place. Merging would round a quantized model's weights again, so that keeps PEFT's layers instead."""
+        """In place.
+
+        Merging would round a quantized model's weights again, so such a model keeps PEFT's layers instead.
+        """
         if not any(map(self.name_in_model, self.weights)):
             return
         # PEFT warns of each weight on the meta device, and draws initial values that are then replaced.
@@ -99,7 +102,9 @@ class Adapter:
         return adapted
 
     def _resize_table(self, model: Any, weights: Mapping[str, Tensor]) -> None:
-        """To the size that it had in training: that of the saved table, or else of the adapter's own tokenizer."""
+        """Resize the embedding table to its size in training: that of the saved table, or else of the adapter's own
+        tokenizer.
+        """
         table = model.get_input_embeddings()
         size = len(table.weight)
         ends = [name for name, module in model.named_modules() if module in (table, model.get_output_embeddings())]

@@ -1,4 +1,4 @@
-"""A few rows of an LLM's embedding table, as any adapter leaves them, by which a bundle knows its LLM."""
+"""A few rows of an LLM's embedding table, with any adapter merged. A bundle keeps them to recognise its LLM."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -94,7 +94,7 @@ def _refuse_quantized(state: Mapping[str, torch.Tensor]) -> None:
 
 
 def _check_unused_weights(checkpoint: Checkpoint, surplus: Collection[str]) -> None:
-    """As transformers does, unless they show that the weights which were loaded are not the trained ones."""
+    """Warn of weights that the tower does not use. Raise if they show that an adapter was never merged."""
     if unmerged := [name for name in surplus if "lora_" in name or ".base_layer." in name]:
         raise VisionBridgeError(
             f"{checkpoint.location} has no place in its model for {min(unmerged)}, since it was saved with PEFT's "

@@ -19,7 +19,8 @@ from visionbridge.progress import log
 PORTABLE = "portable"
 """TensorRT-RTX's default: any GPU that it supports, from Ampere on."""
 _NARROWEST_FUSED_HEAD, _WIDEST_FUSED_HEAD = 16, 256
-# A builder fails, with no figure, on unfused attention that is far too large. It then gets this share of the memory.
+# A builder fails on unfused attention that is far too large, without saying how much memory it would need. The next
+# attempt then aims for this share of it.
 _SHARE_AFTER_FAILURE, _MOST_FAILURES = 1 / 16, 2
 
 
@@ -181,7 +182,10 @@ def _attentions(trt: Any, network: Any) -> list[Any]:
 
 
 def _has_no_kernel(trt: Any, query: Any) -> bool:
-    """Known beforehand, which saves a build that would fail. One head has no kernel that takes a mask."""
+    """Whether this attention is known to have no fused kernel, which saves a build that would fail.
+
+    For a single head, there is none that takes a mask.
+    """
     heads, width = query.shape[1], query.shape[-1]
     return query.dtype == trt.float32 or heads == 1 or not _NARROWEST_FUSED_HEAD <= width <= _WIDEST_FUSED_HEAD
 

@@ -37,7 +37,7 @@ class Library:
         return not self.is_older_than(_FIRST_WITH_OPSET_23)
 
     def is_older_than(self, release: tuple[int, int]) -> bool:
-        """Than a release of TensorRT. TensorRT-RTX has numbers of its own, and every one that we take is newer."""
+        """Compare with a release of TensorRT. TensorRT-RTX has its own numbers, and always counts as newer."""
         return not self.is_rtx and tuple(map(int, self.version.split(".")[:2])) < release
 
     def __str__(self) -> str:

@@ -29,7 +29,7 @@ def differences(engine: Engine, library: Library, gpu: Gpu) -> list[str]:
 
 
 def engines_of(bundle: Bundle, precision: Precision) -> list[Engine]:
-    """At least one, or this raises."""
+    """The bundle's engines of this precision. Raises if there are none."""
     if engines := [engine for engine in bundle.manifest.engines if engine.precision == precision]:
         return engines
     raise UnavailableError(f"The bundle has no {precision} engine. Run: {build_command(bundle, precision)}")

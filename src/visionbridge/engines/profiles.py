@@ -11,13 +11,13 @@ from visionbridge.geometry.rule import Rule
 _ITEMS = 32
 _PROJECTOR_BATCH, _PROJECTOR_TOKENS, _USUAL_TOKENS = 8, 4096, 576
 _BATCH_PIXELS = 2**23
-"""A pass takes about this many, or the largest image if that has more."""
+"""A batch takes about this many pixels, or the largest image if that has more."""
 _SHORTEST_PROFILE, _PROFILE_STEP, _USUAL_INSTRUCTION = 256, 4, 16
 _SHRINKING_MARGIN, _FEWEST_TOKENS = 0.95, 64
 
 
 def make_profiles(manifest: Manifest, max_batch: int | None, max_tokens: int | None) -> tuple[Profile, ...]:
-    """A tower takes `max_batch` items, or `max_tokens` tokens, in one pass; a larger batch is split at run time.
+    """A tower takes `max_batch` items, or `max_tokens` tokens, in one batch; a larger batch is split at run time.
 
     A projector alone takes `max_batch` items of up to `max_tokens` tokens each.
     """
@@ -112,7 +112,7 @@ def find_profile(profiles: Mapping[int, Profile], item: Shape) -> int | None:
 
 
 def batch_of(profiles: Mapping[int, Profile], item: Shape) -> int:
-    """How many items of this shape go into one pass, which may be none."""
+    """How many items of this shape go into one batch, which may be none."""
     index = find_profile(profiles, item)
     return 0 if index is None else profiles[index].largest[0]
 

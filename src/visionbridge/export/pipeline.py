@@ -96,7 +96,9 @@ def _write_fp32(source: ExportSource, folder: Path, calibration: PathLike | None
     )
     if isinstance(source, TowerSource):
         results += host_gates(source, manifest, folder, reference_outputs.images)
-        enforce(results, f"What the runtime makes of the tower's {manifest.embeddings_per_item or 'own'} rows")
+        enforce(
+            results, f"The runtime's prompt or arrangement for the tower's {manifest.embeddings_per_item or 'own'} rows"
+        )
     Probes([Probe.sample(*case) for case in reference_outputs.cases], language.embedding if language else None).save(
         folder / _PROBES
     )

@@ -1,4 +1,4 @@
-"""Takes each image through PyTorch once, and holds every tower's pixels, rows and answers to the result."""
+"""Runs PyTorch once on each image, and compares every variant's pixels, embeddings and answers with the result."""
 
 import io
 import math
@@ -38,6 +38,8 @@ _PICTURE_SIDE = 640
 
 
 class _VariantCheck:
+    """One backend and precision, with its comparisons so far."""
+
     def __init__(self, encoder: Encoder, result: VariantResult) -> None:
         self.encoder, self.result = encoder, result
         self.pixels, self.tally = PixelComparison(), Tally()
@@ -116,7 +118,7 @@ class Comparison:
         for variant in self._variants:
             with variant.encoder.tower.session() as session:
                 variant.pixels.add(tiles_made_by(session, request), tiles_of(items))
-        # A tower that reads the prompt has other rows for each question.
+        # A tower that reads the prompt has other embeddings for each question.
         rounds = [[question] for question in self._questions] if manifest.instruction else [self._questions]
         results = [self._compare(name, image_source, plan, items, questions) for questions in rounds or [[]]]
         for variant, found in zip(self._variants, zip(*results, strict=True), strict=True):

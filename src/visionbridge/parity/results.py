@@ -38,11 +38,11 @@ class VariantResult(Struct):
     precision: Precision
     description: str
     gates: list[GateResult]
-    """In the order of the stages: pixels, prompt, rows, probes, answers."""
+    """In the order of the stages: pixels, prompt, embeddings, probes, answers."""
     images: list[ImageResult] = []
     layers: list[LayerResult] = []
     fault: str | None = None
-    """The first stage that fails, and for rows the first block that diverges."""
+    """The first stage that fails, and for embeddings the first block that diverges."""
 
 
 class Report(Struct):

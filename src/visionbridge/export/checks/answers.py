@@ -27,7 +27,7 @@ LlmLoader = Callable[[Bridge], Any]
 
 
 def llm_loader(model: Any, adapter: Checkpoint | None) -> LlmLoader:
-    """For a bundle that is still being written, from a `Checkpoint` or a loaded model."""
+    """A function that loads the LLM of a bundle that is still being written, from a `Checkpoint` or a loaded model."""
     if not isinstance(model, Checkpoint):
         if model.training:
             raise VisionBridgeError("Answers cannot be compared while dropout is on. Call the model's eval() first.")
@@ -92,8 +92,11 @@ class ReferenceAnswer:
 
 
 class AnswerScorer:
-    """Agreement flatters, since much of any answer follows from the words before it. So two controls are scored
-    beside it: the previous image's embeddings, and this image's in a random order."""
+    """Compares the LLM's answers from our embeddings with its answers from PyTorch's.
+
+    Agreement is high even for wrong embeddings, since much of any answer follows from the words before it. So two
+    controls are scored too: the previous image's embeddings, and this image's in a random order.
+    """
 
     def __init__(self, bridge: Bridge, llm: Any, unrelated: np.ndarray, max_new_tokens: int) -> None:
         self._bridge, self._llm, self._max_new_tokens = bridge, llm, max_new_tokens
@@ -104,6 +107,7 @@ class AnswerScorer:
         """How many of PyTorch's answers had not ended at the limit."""
 
     def reference_answers(self, reference: ImageFeatures, questions: Sequence[str]) -> list[ReferenceAnswer]:
+        """Answer each question from PyTorch's embeddings of one image, and score the two controls on it."""
         embeddings = reference.embeddings
         other = self._unrelated if np.array_equal(embeddings, self._previous) else self._previous
         wrong, shuffled = np.resize(other, embeddings.shape), np.random.default_rng(0).permutation(embeddings)
@@ -124,7 +128,10 @@ class AnswerScorer:
         return None if tally.add(logits, reference.logits) else int(_differs(logits, reference.logits).nonzero()[0])
 
     def score_with_texts(self, reference: ReferenceAnswer, ours: ImageFeatures, tally: Tally) -> tuple[str, str]:
-        """As `score`, but gives PyTorch's answer and ours. Ours is only shown, so it ends soon after they part."""
+        """As `score`, but gives PyTorch's answer and ours.
+
+        Ours is only for display, so it is cut soon after the first token that differs.
+        """
         expected = self._reader.text(reference.ids).strip()
         if (first_difference := self.score(reference, ours, tally)) is None:
             return expected, expected

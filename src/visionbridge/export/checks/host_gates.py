@@ -1,4 +1,4 @@
-"""Gates on what the runtime does around the tower: prompts, and the arrangement of tiles' rows."""
+"""Gates on what the runtime does around the tower: prompts, and the arrangement of tiles' embeddings."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -77,7 +77,7 @@ def _first_difference(what: str, ours: np.ndarray, theirs: np.ndarray, name: Cal
     at = next((i for i, (a, b) in enumerate(zip(*both, strict=False)) if a != b), min(map(len, both)))
 
     def excerpt(values: list[int]) -> str:
-        """Placeholders come in long runs, each of which is written once with its length."""
+        """The values near the difference. A run of equal ones is shortened, as in `'<image>' x 64`."""
         runs, start = [], 0
         for value, run in groupby(values):
             count = len(list(run))
@@ -90,7 +90,7 @@ def _first_difference(what: str, ours: np.ndarray, theirs: np.ndarray, name: Cal
 
 
 def _arrangement(source: TowerSource, manifest: Manifest) -> GateResult:
-    """PyTorch's rows for each tile, as we order them, against its rows for the whole image."""
+    """PyTorch's embeddings for each tile, as we order them, against its embeddings for the whole image."""
     reference, (width, height) = source.reference, source.geometry.tile
     image = scene(width * 3 // 2, height * 3 // 5, 0)  # few tiles, with padding to drop
     embeddings = reference.embeddings(together(reference.items(image)))

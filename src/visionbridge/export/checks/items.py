@@ -1,4 +1,4 @@
-"""Between pictures and the batches that a tower takes."""
+"""Converts between images and a tower's inputs. An item is one entry of a batch: a tile, or a whole picture."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def our_items(geometry: Geometry, image: Image.Image, instruction: tuple[int, ..
 
 
 def grid_batch(geometry: Geometry, pictures: np.ndarray) -> Batch:
-    """`[items, height, width, 3]` as cells. What is left over at the edges is dropped."""
+    """`[items, height, width, 3]` as merged patches. What is left over at the edges is dropped."""
     width, height = geometry.tile
     rows, columns = pictures.shape[1] // height, pictures.shape[2] // width
     merged_patches = (
@@ -29,7 +29,7 @@ def grid_batch(geometry: Geometry, pictures: np.ndarray) -> Batch:
 
 
 def grid_of(item: Batch) -> tuple[int, int] | None:
-    """None for a tile."""
+    """The rows and columns of a picture's merged patches. None for a tile."""
     if "cells" not in item.tables:
         return None
     rows, columns = (item.tables["cells"][-1] + 1).tolist()
@@ -45,7 +45,7 @@ def picture_of(item: Batch) -> np.ndarray:
 
 
 def centre_of(item: Batch, geometry: Geometry, rows: int, columns: int) -> Batch:
-    """At most this many cells from the middle of a picture. A tile is left whole."""
+    """At most this many merged patches from the middle of a picture. A tile is left whole."""
     if grid_of(item) is None:
         return item
     picture, height, width = picture_of(item), rows * geometry.tile[1], columns * geometry.tile[0]
@@ -54,7 +54,7 @@ def centre_of(item: Batch, geometry: Geometry, rows: int, columns: int) -> Batch
 
 
 def tiles_of(items: Sequence[Batch]) -> np.ndarray:
-    """As `make_tiles` gives them."""
+    """The items' pixels, in the form that `make_tiles` gives."""
     return np.concatenate([item.items.reshape(-1, *item.items.shape[-3:]) for item in items])
 
 

@@ -1,4 +1,4 @@
-"""Taps tie values of the graph to the source's modules, so that a fault can be traced to the block it starts in."""
+"""A layer probe ties a value of the graph to a module of the source, to trace a fault to the block it starts in."""
 
 import ast
 import math
@@ -47,7 +47,9 @@ def find_layer_probes(model: ir.Model, traced: nn.Module, source: nn.Module) -> 
 def _blocks(
     module: nn.Module, scope: str, source: nn.Module, names: dict[nn.Module, str]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules of the source that hold no list of layers, and those that ours say they stand for."""
+    """The outermost modules of the source that hold no list of layers, and those that one of our own modules replaces,
+    which it names in `stands_for`.
+    """
     for name, child in module.named_children():
         if own := getattr(child, "stands_for", None):
             yield scope + name, own[0]
@@ -60,7 +62,10 @@ def _blocks(
 def compare_layer_probes(
     probes: Sequence[LayerProbe], reference: Reference, graph: Path, precision: Precision, item: Batch
 ) -> list[tuple[LayerProbe, GateResult]]:
-    """Each tap that the source has, on one item. The graph runs on the CPU."""
+    """Compare the graph with PyTorch on one item, at each layer probe that the source has.
+
+    The graph runs on the CPU.
+    """
     expected = _from_pytorch(probes, reference, item)
     probes = [probe for probe in probes if probe in expected]
     if not probes:
@@ -84,7 +89,7 @@ def compare_layer_probes(
 
 
 def _orders(ours: np.ndarray, shape: tuple[int, ...], item: Batch) -> list[np.ndarray]:
-    """A model may keep a picture's patches cell by cell, as we do, or line by line, or window by window."""
+    """A model may order a picture's patches by merged patch, as we do, or by line, or by window."""
     if (grid := grid_of(item)) is None or ours.size != math.prod(shape) or ours.shape[-1] != shape[-1]:
         return [ours]
     orders, (patches, rest) = [ours], divmod(ours.size // shape[-1], math.prod(grid))
@@ -98,7 +103,9 @@ def _orders(ours: np.ndarray, shape: tuple[int, ...], item: Batch) -> list[np.nd
 def matching_layer_probes(
     probes: Sequence[LayerProbe], reference: Reference, graph: Path, item: Batch
 ) -> list[LayerProbe]:
-    """The exporter's optimizer moves work across modules' borders, so only taps that are seen to match are kept."""
+    """The exporter's optimizer moves work across modules' borders, so only layer probes that are seen to match are
+    kept.
+    """
     results = compare_layer_probes(probes, reference, graph, "fp32", item)
     return [probe for probe, result in results if result.metrics.get("mean_cosine", 0) > 0.99999]
 

@@ -21,7 +21,7 @@ Inputs = Mapping[str, Any]
 
 
 def image_features(model: Any, inputs: Inputs) -> Any:
-    """The model's own `get_image_features`, with any DeepStack rows after the rest."""
+    """The model's own `get_image_features`, with any DeepStack embeddings after the rest."""
     taken = inspect.signature(model.get_image_features).parameters
     output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
     return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
@@ -33,7 +33,7 @@ def stacked(inputs: Inputs, images: Any) -> Sequence[Tensor]:
 
 
 def joined(embeddings: Any) -> Tensor:
-    """Tensors of rows, in lists to any depth, as one `[rows, hidden]`."""
+    """Tensors of embeddings, in lists to any depth, as one `[tokens, hidden]`."""
     return (
         embeddings.reshape(-1, embeddings.shape[-1])
         if isinstance(embeddings, Tensor)
@@ -50,9 +50,9 @@ class Calls:
     pictures: Callable[[Inputs, Any], Sequence[Tensor]] = stacked
     """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
     features: Callable[[Any, Inputs], Any] = image_features
-    """From the base model and the inputs: the rows."""
+    """From the base model and the inputs: the embeddings."""
     tile_features: Callable[[Any, Inputs], Any] | None = None
-    """The rows of one tile, if `features` takes only whole images. Their arrangement is then gated as well."""
+    """The embeddings of one tile, if `features` takes only whole images. Their arrangement is then gated as well."""
     ask: Callable[[Any, str, list[Image.Image]], Inputs] = lambda processor, text, images: processor(
         text=[text], images=[images]
     )
@@ -61,7 +61,7 @@ class Calls:
 
 @dataclass(frozen=True)
 class Reference:
-    """A model's own preprocessing and its own rows."""
+    """A model's own preprocessing and its own embeddings."""
 
     processor: Any
     model: Any

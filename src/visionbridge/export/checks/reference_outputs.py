@@ -23,14 +23,14 @@ from visionbridge.runtime.media.synthetic import extreme_tiles, scene
 # Enlarged, shrunk, tall, thin and tiny.
 _SIZES = (640, 480), (2311, 1733), (333, 1001), (701, 29), (17, 23)
 _PROBE_TILES = 3
-# In cells: with partial windows on both edges, longer than a table of positions, and tiny.
+# In merged patches: with partial windows on both edges, longer than a table of positions, and tiny.
 _PROBE_GRIDS = (9, 14), (2, 27), (3, 2)
 _EXTREME_PIXELS = 224
-# Batch and tokens. None is the traced shape.
+# Batch and tokens. All differ from the traced shape.
 _PROJECTOR_SHAPES = (3, 1), (3, 7), (3, 197)
 TRACED_SIZES = {"batch": 2, "tokens": 11, "windows": 3, "length": 5}
 Case = tuple[Batch, np.ndarray]
-"""A batch of the graph's inputs, with PyTorch's rows."""
+"""A batch of the graph's inputs, with PyTorch's embeddings."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _from_images(source: TowerSource) -> ReferenceOutputs:
 def _from_features(source: ProjectorSource, calibration: PathLike | None) -> ReferenceOutputs:
     random = np.random.default_rng(0)
     sample = Calibration([], []) if calibration is None else sample_features(calibration, source.width)
-    # With the channels' sizes that the 8-bit layers are fitted to, but none of the user's features.
+    # The probes get the mean and spread of the calibration features, so that the bundle stores none of those.
     typical = np.concatenate([item.items[0] for item in sample.fitting] or [np.outer([-1, 1], np.ones(source.width))])
 
     def case(batch: Batch) -> Case:

@@ -1,6 +1,7 @@
-"""Parts for the bodies of native-resolution families, which take `[batch, tokens, height, width, 3]` cells.
+"""Parts for the bodies of native-resolution families, which take `[batch, tokens, height, width, 3]` merged patches.
 
-Patches are kept cell by cell, so that those that a projector merges are always neighbours in the sequence.
+A merged patch is the square of patches, such as 2 x 2, that the projector makes one token of. Its patches are kept next
+to each other in the sequence.
 """
 
 from collections.abc import Sequence
@@ -28,25 +29,30 @@ def patches_of(pixels: Tensor, patch: int) -> Tensor:
 
 
 def patch_positions(positions: Tensor, merge: int) -> Tensor:
-    """From each cell's row and column, `[tokens, 2]`, to each patch's."""
+    """From each merged patch's row and column, `[tokens, 2]`, to each patch's."""
     within = torch.tensor([[row, column] for row in range(merge) for column in range(merge)], device=positions.device)
     return (positions[:, None] * merge + within.to(positions.dtype)).reshape(-1, 2)
 
 
 def merged(hidden: Tensor, patches: int) -> Tensor:
-    """Each cell's patches side by side."""
+    """Each merged patch's patches side by side."""
     return hidden.reshape(hidden.shape[0], -1, hidden.shape[2] * patches)
 
 
 class PatchEmbedding(nn.Module):
-    """A model's patch convolution as a product. One over time sees a still image in every frame, so they are summed."""
+    """A model's patch convolution as a matrix product.
+
+    A convolution over time sees a still image in every frame, so its weights are summed over the frames.
+    """
 
     def __init__(self, own: nn.Module, convolution: Any, edge: int) -> None:
         super().__init__()
         weight = convolution.weight.sum(2) if convolution.weight.ndim == 5 else convolution.weight
         self.patch, self.stands_for = weight.shape[-1], [own]
         if edge % self.patch:
-            raise VisionBridgeError(f"The processor's cells of {edge} pixels are not whole patches of {self.patch}.")
+            raise VisionBridgeError(
+                f"The processor's merged patches of {edge} pixels are not whole patches of {self.patch}."
+            )
         self.product = linear(weight.permute(0, 2, 3, 1).flatten(1), convolution.bias)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -54,7 +60,7 @@ class PatchEmbedding(nn.Module):
 
 
 def rotary_module(vision: nn.Module) -> nn.Module:
-    """Its name depends on transformers' version."""
+    """The tower's rotary embedding, whose name depends on transformers' version."""
     return next(child for child in vision.children() if hasattr(child, "inv_freq"))
 
 
@@ -66,7 +72,7 @@ def rotary_tables(rotary: nn.Module, hidden: Tensor, positions: Tensor) -> tuple
 
 class Windows(NamedTuple):
     members: Tensor
-    """`[windows, size]`: cells, in which those beyond the edge are any."""
+    """`[windows, size]`: each window's merged patches. Places beyond the picture's edge hold 0, and are masked."""
     slots: Tensor
     mask: Tensor
     """`[batch * windows, 1, patches, patches]`, for one window's patches."""

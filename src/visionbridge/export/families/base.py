@@ -23,16 +23,16 @@ class Family(Calls):
     geometry: Callable[[Any, Any], Geometry]
     """From the processor and the config."""
     body: Callable[[Any, Any], nn.Module]
-    """From the base model and the geometry: what is traced, from normalised pixels to `[batch, rows, hidden]`.
+    """From the base model and the geometry: what is traced, from normalised pixels to `[batch, tokens, hidden]`.
 
     It takes `[batch, 3, height, width]`, or with a native rule `[batch, tokens, height, width, 3]`; then any tables.
     """
     layout: Callable[[Any, Any], Layout] = lambda processor, config: Layout()
     placeholder: Callable[[Any], str] = lambda processor: str(processor.image_token)
-    """The token that stands for one row."""
+    """The token that stands for one embedding."""
     processor_defaults: Callable[[Any], Mapping[str, Any]] = lambda config: {}
     """From the config: settings of the processor that earlier releases of transformers did not save."""
     spatial: bool = True
-    """False if the rows are learned queries."""
+    """False if the embeddings are learned queries."""
     deepstack: Callable[[Any], int] = lambda config: 0
     reader: Callable[[Any, Any], Reader | None] = lambda processor, config: None

@@ -1,4 +1,4 @@
-"""Idefics, the open Flamingo: CLIP and a Perceiver resampler, whose rows the LLM reads by gated cross-attention."""
+"""Idefics, the open Flamingo: CLIP and a Perceiver resampler, whose output the LLM reads by gated cross-attention."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ class Body(nn.Module):
 
 
 def features(model: Any, inputs: Inputs) -> Tensor:
-    """It has no `get_image_features`."""
+    """Run the tower directly, since this model has no `get_image_features`."""
     hidden = model.vision_model(inputs["pixel_values"]).last_hidden_state
     return model.perceiver_resampler(hidden) if model.config.use_resampler else hidden
 

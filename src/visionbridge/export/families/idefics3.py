@@ -57,7 +57,7 @@ def layout(processor: Any, config: Any) -> Layout:
 
 
 def features(model: Any, inputs: Inputs) -> Any:
-    """It takes the tiles of each prompt apart."""
+    """This model's `get_image_features` expects the tiles grouped by prompt."""
     values = inputs["pixel_values"]
     return image_features(model, {"pixel_values": values.reshape(1, -1, *values.shape[-3:])})
 

@@ -1,4 +1,4 @@
-"""InstructBLIP: BLIP-2 whose Q-Former reads the prompt too, so that the rows depend on it."""
+"""InstructBLIP: BLIP-2 whose Q-Former reads the prompt too, so that the embeddings depend on it."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""LLaVA-NeXT: LLaVA's tower on the tiles of the best-fitting canvas, with a learned newline row."""
+"""LLaVA-NeXT: LLaVA's tower on the tiles of the best-fitting canvas, with a learned newline embedding."""
 
 from dataclasses import replace
 from typing import Any

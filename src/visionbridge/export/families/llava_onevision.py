@@ -1,4 +1,4 @@
-"""LLaVA-OneVision: LLaVA-NeXT with a bound on rows, and one tile for an image that shares its prompt."""
+"""LLaVA-OneVision: LLaVA-NeXT with a bound on tokens, and one tile for an image that shares its prompt."""
 
 from dataclasses import replace
 from typing import Any

@@ -24,7 +24,7 @@ class MergingProjector(nn.Module):
     def __init__(self, own: Any, merge: int) -> None:
         super().__init__()
         self.stands_for, self.patches, self.norm = [own], merge**2, own.norm
-        # Its weights read each channel's patches side by side, and a cell has each patch's channels side by side.
+        # Its weights read each channel's patches side by side, and we have each patch's channels side by side.
         weight = own.patch_merger.merging_layer.weight.unflatten(1, (-1, merge**2)).transpose(1, 2).flatten(1)
         self.layers = nn.Sequential(merged_patches.linear(weight, None), own.linear_1, own.act, own.linear_2)
 

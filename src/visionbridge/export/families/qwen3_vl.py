@@ -1,4 +1,4 @@
-"""Qwen3-VL: Qwen3.5's tower, with DeepStack rows from some of its blocks for the LLM's first layers."""
+"""Qwen3-VL: Qwen3.5's tower, with DeepStack embeddings from some of its blocks for the LLM's first layers."""
 
 from dataclasses import replace
 from typing import Any

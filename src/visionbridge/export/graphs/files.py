@@ -9,23 +9,29 @@ from visionbridge.bundle.limits import LIMITS
 from visionbridge.bundle.manifest import Precision, Variant
 from visionbridge.export.graphs.fused_attention import fuse_attention
 from visionbridge.export.graphs.integer_products import use_integer_products
-from visionbridge.export.graphs.widening import widen
+from visionbridge.export.graphs.widening import compute_in_fp32, widen
 from visionbridge.runtime.backends.onnx_runtime import OnnxRuntimeBackend, open_session
 
 # Shapes and scalars stay in the graph, where parsers look for them.
 _INLINE_BYTES = 256
 
+# The passes, in order, that turn a variant's standard graph into the one that ONNX Runtime runs. Each says what it
+# needs and leaves. None adds weights, so the two graphs share one file of them.
+_RUNTIME_PASSES = (fuse_attention,)
+_INT8_RUNTIME_PASSES = (compute_in_fp32, use_integer_products, fuse_attention)
+
 
 def save_variant(model: ir.Model, folder: Path, precision: Precision) -> Variant:
+    """Write the standard graph, its weights, and the graph for ONNX Runtime that is derived from it."""
     files = f"{precision}.onnx", f"{precision}.runtime.onnx", f"{precision}.weights"
     variant = Variant(*files, limits=LIMITS[f"{precision} rows"])
     (folder / variant.weights).unlink(missing_ok=True)  # not overwritten, since an earlier trial may have it mapped
     ir.save(model, folder / variant.graph, external_data=variant.weights, size_threshold_bytes=_INLINE_BYTES)
     (folder / variant.weights).touch()  # a tiny model may have put nothing in it
     derived = ir.load(folder / variant.graph)
-    if precision == "int8":
-        use_integer_products(widen(derived, keep_rounding=False))
-    ir.save(fuse_attention(derived), folder / variant.runtime_graph)
+    for graph_pass in _INT8_RUNTIME_PASSES if precision == "int8" else _RUNTIME_PASSES:
+        derived = graph_pass(derived)
+    ir.save(derived, folder / variant.runtime_graph)
     return variant
 
 

@@ -9,7 +9,11 @@ _SWAP_HEADS = [0, 2, 1, 3]
 
 
 def fuse_attention(model: ir.Model) -> ir.Model:
-    """Replaces each `Attention` over `[batch, heads, tokens, width]`, in place, and adds no weights."""
+    """Needs a graph whose float types are final, since a mask becomes a bias of its attention's type.
+
+    Leaves it, in place, with `MultiHeadAttention` for each `Attention` over `[batch, heads, tokens, width]` that has
+    such a form.
+    """
     editor = Editor(model, "fused")
     biases: dict[ir.Value, ir.Value] = {}
     for node in [node for node in model.graph if node.op_type == "Attention"]:

@@ -7,7 +7,7 @@ from visionbridge.export.graphs.editing import FLOAT, Editor, readers
 
 
 def use_integer_products(model: ir.Model) -> ir.Model:
-    """In place, on a graph that computes in FP32. It adds no weights."""
+    """Needs a graph that computes in FP32. Leaves it, in place, with `MatMulIntegerToFloat` for each INT8 product."""
     editor = Editor(model, "integer")
     middle = editor.constant(np.uint8(128))  # the fast kernels multiply unsigned inputs by signed weights
     unsigned: dict[ir.Node, ir.Value] = {}

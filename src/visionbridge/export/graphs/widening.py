@@ -7,6 +7,11 @@ from visionbridge.export.graphs.editing import FLOAT, Editor, readers
 _NARROW = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
 
+def compute_in_fp32(model: ir.Model) -> ir.Model:
+    """Needs a graph of standard operators. Leaves it, in place, with FP32 for every 16-bit result."""
+    return widen(model, keep_rounding=False)
+
+
 def widen(model: ir.Model, keep_rounding: bool) -> ir.Model:
     """In place. With `keep_rounding`, each result is rounded to the type it had, and overflows as it would."""
     editor = Editor(model, "widened")

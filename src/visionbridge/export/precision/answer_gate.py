@@ -52,7 +52,10 @@ class AnswerGate:
         return self._scorer.gates(tally, tower.precision, tower.simulated)[0]
 
     def _encode(self, encoder: Encoder, image: Path) -> dict[str, Any]:
-        """For each question. The embeddings are the same for all, unless the tower reads the prompt."""
+        """The image's features for each question.
+
+        The embeddings are the same for all, unless the tower reads the prompt.
+        """
         if self._bundle.manifest.instruction is None:
             return dict.fromkeys(QUESTIONS, encoder.encode([image])[0])
         return {text: encoder.encode([image], prompt=text)[0] for text in QUESTIONS}

@@ -28,7 +28,10 @@ _MOST_ITEMS = 3
 
 
 def _allowance_used(result: GateResult) -> float:
-    """Zero for a fault of another kind, such as an overflow."""
+    """The share of the gate's allowance that the worst token uses.
+
+    Zero for a fault of another kind, such as an overflow.
+    """
     limit = limit_of(result, "worst_cosine")
     return 0.0 if limit is None else (1 - result.metrics["worst_cosine"]) / (1 - limit.bound)
 
@@ -36,7 +39,10 @@ def _allowance_used(result: GateResult) -> float:
 def with_first_layers_in_fp32(
     graph: Path, probes: GateResult, items: Sequence[Batch], peaks: Mapping[str, float], scratch: Path
 ) -> ir.Model | None:
-    """From the FP32 graph, and the plain FP16 one's result on the probes. None if that one is as good as any."""
+    """An FP16 graph whose first layers stay in FP32, or None if the plain FP16 graph is as good.
+
+    `graph` is the FP32 graph, and `probes` is the plain FP16 graph's result on the probes.
+    """
     if _allowance_used(probes) <= _TRY_MORE_ABOVE:
         return None
     items = [other for item in items[:_MOST_ITEMS] for other in _recoloured(item)]
@@ -71,7 +77,10 @@ def with_first_layers_in_fp32(
 
 
 def _recoloured(item: Batch) -> list[Batch]:
-    """Six images from one, by turning its channels and inverting it. An encoder's features are left as they are."""
+    """Six images from one, by rotating its colour channels and inverting it.
+
+    An encoder's features are left as they are.
+    """
     if item.items.dtype != np.uint8:
         return [item]
     turned = [np.roll(item.items, shift, -1) for shift in range(3)]

@@ -1,4 +1,4 @@
-"""FP16 and BF16: everything in 16 bits but norms, and whatever the survey found too near the format's limits."""
+"""FP16 and BF16: everything in 16 bits but norms, and whatever `measure_peaks` found too near the format's limits."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,9 +8,9 @@ from visionbridge.export.graphs.editing import FLOAT, Editor, constant_of
 from visionbridge.export.precision.ranges import logits_name
 
 HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-# The work is in these.
+# These operators do most of the arithmetic.
 HEAVY = {"MatMul", "Gemm", "Conv", "Attention"}
-# These follow their inputs. Every other operator stays in FP32, and so do norms, whether fused or spelt out.
+# These are in 16 bits if an input is. Every other operator stays in FP32, and so do norms, whether fused or spelt out.
 _FOLLOWING = {
     *("Add", "Sub", "Mul", "Neg", "Gelu", "Relu", "Sigmoid", "Tanh", "Where", "MaxPool"),
     *("RotaryEmbedding", "Swish", "Clip", "Min", "Max"),
@@ -18,7 +18,7 @@ _FOLLOWING = {
     *("Concat", "Split", "Slice", "Gather"),
 }
 _FP16_MAX = 65504.0
-# Images that were not surveyed may go this many times higher than any that was.
+# Images that were not measured may go this many times higher than any that was.
 _HEADROOM = 8
 # If a tensor's largest value is under this, most of it is subnormal in FP16.
 _FP16_SMALL = 2.0**-12

@@ -16,7 +16,7 @@ _SMALLEST_SIZE = 2.0**-12
 def fake_quantize(
     editor: Editor, value: ir.Value, step: float | None, format: Format
 ) -> tuple[ir.Value, ir.Value | None]:
-    """`value` rounded; or with no `step`, each token rounded after division by its size, and those sizes.
+    """Round `value` with Q/DQ. With no `step`, first divide each token by its size, and return those sizes too.
 
     Q/DQ has one step for a whole tensor, which a tower's few huge tokens would set for all the rest. A token's size
     passes through a linear layer unchanged, so it is taken out before and put back after.

@@ -29,20 +29,21 @@ from visionbridge.runtime.backends.base import Backend
 _RANKING_TILES = 2
 # The images set aside are few, and others will be harder, so they may use only this share of the gate's allowance.
 _MARGIN = 0.6
-# Where no answers are compared. At the same cosine FP8 moves SmolVLM's answers nearly twice as far as INT8 does.
+# The shares when no answers are compared. At the same cosine FP8 moves SmolVLM's answers nearly twice as far as INT8
+# does.
 _UNCHECKED_MARGINS = {"int8": _MARGIN, "fp8": 0.35}
 _WORTHWHILE_SHARE = 0.5
 ALTERNATIVES = {
     "fp8": "Use int8, which rounds more finely, or fp16.",
     "int8": "Calibrate on more typical images, or use fp16.",
 }
-"""What would do in place of a variant that is not good enough."""
+"""What to suggest in place of a variant that is not good enough."""
 
 
 @dataclass(frozen=True)
 class _Attempt:
     limits: Limits
-    """The tightest that it is well inside. Empty if it is not good enough."""
+    """The tightest limits that this attempt meets with the margin to spare. Empty if it is not good enough."""
     errors: list[float]
     """Each item's worst relative error."""
 
@@ -54,10 +55,16 @@ class Quantizer:
     scratch: Path
     """A folder for trial graphs."""
     fitting: Sequence[Batch]
+    """Single items to calibrate on."""
     trials: Sequence[Sequence[tuple[Batch, np.ndarray]]]
-    """Sets of single items that are not among `fitting`, with PyTorch's rows. The search must satisfy each set."""
+    """Sets of single items that are not among `fitting`, with PyTorch's embeddings.
+
+    The search must satisfy each set.
+    """
     range_inputs: Sequence[Batch]
+    """The inputs on which ranges are measured, for the part of the graph that is in FP16."""
     untouched: Collection[str]
+    """Values that layer probes read, which smoothing must not rescale."""
     answers: Callable[[Backend], GateResult] | None = None
     """The gate on answers. With it, the embeddings are held to wider limits."""
 

@@ -48,5 +48,7 @@ def measure_peaks(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     model.graph.outputs[:] = list(watched.values())
 
     session = open_derived(editor.finish(), graph.parent)
-    seen = np.max([session.run(None, batch.feed(session)) for batch in track(inputs, "Surveying activations")], axis=0)
+    seen = np.max(
+        [session.run(None, batch.feed(session)) for batch in track(inputs, "Measuring activations' ranges")], axis=0
+    )
     return peaks | dict(zip(watched, seen.tolist(), strict=True))

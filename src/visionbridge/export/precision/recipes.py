@@ -13,7 +13,7 @@ HADAMARD = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.fl
 """`[BLOCK, BLOCK]`, its own inverse, and exact in FP16."""
 # How much of the channels' unevenness moves from the activations into the weights.
 _STRENGTHS = 0.2, 0.35, 0.5, 0.65, 0.8
-# Over the largest value that calibration saw.
+# FP8's range is this many times the largest value that calibration saw.
 _FP8_HEADROOM = 2.0
 
 
@@ -69,7 +69,7 @@ def choose_recipe(seen: Activations, weight: np.ndarray, format: Format) -> Reci
         return Recipe(np.zeros_like(mean), np.ones_like(mean), False, float(format.steps(seen.peak * _FP8_HEADROOM)))
 
     def noise(recipe: Recipe) -> float:
-        """Rounding adds it in proportion to the square of its step."""
+        """The estimated noise that rounding adds, in proportion to the square of the step."""
         inputs, weights = recipe.inputs(typical), recipe.weights(weight)
         from_inputs = np.square(np.abs(inputs).max(1) / format.largest).mean() * np.square(weights).sum()
         from_weights = np.square(inputs).mean(0).sum() * np.square(format.steps(np.abs(weights).max(0))).sum()
@@ -84,5 +84,5 @@ def choose_recipe(seen: Activations, weight: np.ndarray, format: Format) -> Reci
 
 
 def _floored(sizes: np.ndarray) -> np.ndarray:
-    """A channel that was silent in calibration may not be on the next image, so it is not magnified without bound."""
+    """A channel that was near zero in calibration may not be on the next image, so it is not magnified without bound."""
     return np.maximum(sizes, max(float(np.median(sizes)) / 4, float(sizes.max()) / 1e3, 1e-12))

@@ -17,7 +17,7 @@ def round_weights(weight: np.ndarray, moments: np.ndarray | None, format: Format
     steps = format.steps(np.abs(weight).max(0))
     if moments is None or not moments.any():
         return format.round(weight / steps), steps
-    order = np.argsort(-moments.diagonal())  # the loudest inputs first, while there are most others to make up for them
+    order = np.argsort(-moments.diagonal())  # the largest inputs first, while there are most others to make up for them
     hessian = torch.from_numpy(moments[np.ix_(order, order)]).double()
     hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean())
     factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)

@@ -20,7 +20,7 @@ from visionbridge.progress import track
 
 
 def rank_by_harm(graph: Path, layers: Mapping[str, Rounded], format: Format, items: Sequence[Batch]) -> list[list[str]]:
-    """The `MatMul` nodes of each group of a smoothed graph, first the one whose rounding moves the rows most."""
+    """The `MatMul` nodes of each group of a smoothed graph, first the one whose rounding moves the embeddings most."""
     model = ir.load(graph)
     editor = Editor(model, "trial")
     groups: dict[ir.Value, list[ir.Node]] = {}

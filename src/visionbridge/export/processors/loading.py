@@ -1,4 +1,4 @@
-"""Loads a model's processor, from the folders that hold its parts: the model's, an adapter's, or a lender's."""
+"""Loads a model's processor, from the folders that hold its parts: the model's, an adapter's, or a borrowed one."""
 
 import inspect
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def load_processor(
     adapter: Checkpoint | None = None,
     borrowed: Checkpoint | None = None,
 ) -> Any:
-    """The lender's processor, or the model's with any parts that were saved beside the adapter in training.
+    """The borrowed processor, or the model's with any parts that were saved beside the adapter in training.
 
     The tokenizer is that of the last fine-tune to save one, since it may have added tokens. `defaults` are settings
     that follow from the model's config, for a processor that was saved before it had them.

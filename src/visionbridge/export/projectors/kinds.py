@@ -1,4 +1,7 @@
-"""The four kinds. What their weights' shapes do not say is kept in a buffer, so a state dict describes one."""
+"""The four kinds of projector.
+
+What their weights' shapes do not say is kept in a buffer, so a state dict describes one.
+"""
 
 from itertools import pairwise
 
@@ -18,7 +21,7 @@ class Projector(nn.Module):
     vision_dim: int
     llm_dim: int
     queries: int | None = None
-    """The number of rows, if there is not one for each token."""
+    """The number of embeddings, if there is not one for each token."""
 
     def __init__(self, vision_dim: int, llm_dim: int, **sizes: int) -> None:
         super().__init__()

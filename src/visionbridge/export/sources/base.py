@@ -17,7 +17,7 @@ from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 
 
 class PixelTower(nn.Module):
-    """uint8 in, so that a quarter of the bytes cross the bus, and rows out."""
+    """Takes uint8 pixels, which are a quarter of float32's bytes to upload, normalises them, and runs the body."""
 
     scale: Tensor
     shift: Tensor

@@ -9,7 +9,7 @@ from visionbridge.export.sources.base import ExportSource
 
 
 def digest_of(source: ExportSource) -> str:
-    """Of the values alone, since their names and order change between releases; and of the settings of any parts."""
+    """Hash the weights' values and any parts' settings. Names and order are left out, since releases change them."""
     tensors = [tensor for tensor in source.module.state_dict().values() if tensor.is_floating_point()]
     digests = {hashlib.sha256(tensor.cpu().float().contiguous().numpy().data).digest() for tensor in tensors}
     settings = msgspec.json.encode(source.provenance.settings, order="sorted")

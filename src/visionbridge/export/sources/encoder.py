@@ -93,7 +93,7 @@ def _tokens(leading: Tensor, patches: Tensor, class_token: bool) -> Tensor:
 def load_encoder(
     checkpoint: Checkpoint, layer: int | None, class_token: bool, overrides: Mapping[str, object]
 ) -> tuple[VisionEncoder, nn.Module]:
-    """Also the checkpoint's own model, which shares its weights."""
+    """The encoder, and the checkpoint's own model, which shares its weights."""
     if (kind := checkpoint.model_type()) not in _MODEL_TYPES:
         raise VisionBridgeError(f"A {kind} encoder is not supported. Supported: {', '.join(_MODEL_TYPES)}.")
     if kind == "timm_wrapper":

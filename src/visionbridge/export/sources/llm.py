@@ -1,4 +1,7 @@
-"""What a bundle needs of a plain language model. Only its tokenizer, its config and a few rows are read."""
+"""What a bundle needs of a plain language model.
+
+Only its tokenizer, its config and a few rows of its embedding table are read.
+"""
 
 from transformers import AutoTokenizer
 
@@ -14,7 +17,7 @@ PLACEHOLDER = "<image>"
 
 
 def load_language(llm: Checkpoint, adapter: Adapter | None = None) -> Language:
-    """With no placeholder in the vocabulary, rows go before the text."""
+    """With no placeholder in the vocabulary, an image's embeddings go before the text."""
     words = adapter.source if adapter is not None and adapter.source.has_tokenizer else llm
     if not words.has_tokenizer:
         raise VisionBridgeError(f"{llm.location} has no tokenizer. Copy that of the model it was tuned from into it.")
