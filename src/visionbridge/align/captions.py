@@ -6,7 +6,7 @@ import json
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
@@ -52,7 +52,7 @@ def _find(data: Path) -> Path:
     return found[0]
 
 
-def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
+def _json_records(file: Path, text: str) -> Iterator[tuple[str, object]]:
     whole = text.lstrip().startswith("[")
     for number, line in enumerate([text] if whole else io.StringIO(text, newline=None), 1):
         try:
@@ -62,7 +62,7 @@ def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
         yield from ((f"entry {index}" if whole else f"line {number}", one) for index, one in enumerate(records, 1))
 
 
-def _table_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
+def _table_records(file: Path, text: str) -> Iterator[tuple[str, object]]:
     """The header is the first row that names the image column and another, with whichever delimiter shows that."""
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -87,7 +87,7 @@ def _plain(name: str) -> str:
     return "_".join(name.lower().split())
 
 
-def _caption(record: Any, folder: Path, column: str | None, question: str) -> Caption | None:
+def _caption(record: object, folder: Path, column: str | None, question: str) -> Caption | None:
     if not isinstance(record, dict):
         raise ValueError("it is not an object")
     fields = {_plain(name): value for name, value in record.items()}

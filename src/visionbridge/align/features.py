@@ -3,10 +3,10 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from numpy.lib.format import open_memmap
 
 from visionbridge.bundle.writing import replacing
@@ -33,7 +33,7 @@ class Features:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def compute(self, encoder: VisionEncoder, images: Sequence[Path], accelerator: Any) -> None:
+    def compute(self, encoder: VisionEncoder, images: Sequence[Path], accelerator: Accelerator) -> None:
         shards = range(accelerator.process_index, -(-len(images) // _SHARD), accelerator.num_processes)
         missing = [shard for shard in shards if not self._path(shard).exists()]
         needed = min(len(missing) * _SHARD, len(images)) * encoder.tokens * encoder.width * 2

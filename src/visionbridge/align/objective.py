@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from visionbridge.align.captions import Caption
 from visionbridge.checkpoints.partial_loading import context_of
@@ -58,7 +59,7 @@ class Scaled(nn.Module):
 
 
 class Objective:
-    def __init__(self, llm: Any, language: Language, scratch: Path) -> None:
+    def __init__(self, llm: PreTrainedModel, language: Language, scratch: Path) -> None:
         self._llm, self._tokenizer, self._text = llm, language.tokenizer, write_language(language, scratch)
         self._prompter = Prompter(self._text, (scratch / self._text.tokenizer).read_bytes())
 

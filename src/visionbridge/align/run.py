@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +44,26 @@ def align_projector(
     force: bool = False,
     trust_remote_code: bool = False,
 ) -> Result | None:
-    """Train a projector and write it to `out`. Under `accelerate launch`, only the main process has a result."""
+    """Train a projector between a frozen encoder and a frozen LLM. After a kill, the same call resumes.
+
+    Args:
+        data: A file of captions, or a folder with `metadata.jsonl` or `metadata.csv`.
+        encoder: The vision encoder's hub id or folder.
+        llm: The language model's hub id or folder.
+        out: The safetensors file to write.
+        settings: The kind of projector, and how to train it.
+        images: The folder of the images, if it is not that of the captions.
+        column: The captions' column, if it is not `text` or `caption`.
+        force: Replace an earlier projector at `out`, and discard an unfinished run with other settings.
+        trust_remote_code: Let a checkpoint run its own code.
+
+    Returns:
+        The losses on the held-out images. Under `accelerate launch`, None in all but the main process.
+
+    Raises:
+        VisionBridgeError: The data or a model cannot be used, `out` is taken, or the loss is not finite or has no
+            gradient.
+    """
     settings, out, accelerator = settings or Settings(), Path(out), Accelerator()
     refuse_other_kind(out, "a projector that visionbridge wrote", is_our_projector)
     if out.exists() and not (force and out.is_file()):
@@ -100,7 +118,7 @@ def _split(captions: Sequence[Caption], seed: int) -> tuple[list[Path], list[Exa
 
 
 @contextmanager
-def _workplace(out: Path, identity: str, force: bool, accelerator: Any) -> Iterator[Path]:
+def _workplace(out: Path, identity: str, force: bool, accelerator: Accelerator) -> Iterator[Path]:
     folder, digest = out.with_name(f"{out.name}.align"), hashlib.sha256(identity.encode()).hexdigest().encode()
     stamp = folder / "run"
     with ExitStack() as held:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from torch import nn
 from transformers import get_cosine_schedule_with_warmup
 
 from visionbridge.align.captions import Caption
@@ -32,7 +34,7 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 @dataclass
 class Trainer:
-    accelerator: Any
+    accelerator: Accelerator
     model: Scaled
     objective: Objective
     features: Features
@@ -76,11 +78,11 @@ class Trainer:
         places = (divmod(place, len(examples)) for place in range(start, start + self.settings.batch))
         return [examples[_order(self.settings.seed, epoch, len(examples))[index]] for epoch, index in places]
 
-    def _summed(self, model: Any, batch: Sequence[Example]) -> tuple[torch.Tensor, int]:
+    def _summed(self, model: nn.Module, batch: Sequence[Example]) -> tuple[torch.Tensor, int]:
         features = self.features.of([index for index, _ in batch]).to(self.accelerator.device)
         return self.objective(model(features), [caption for _, caption in batch])
 
-    def _step(self, model: Any, optimizer: Any, batch: Sequence[Example]) -> float:
+    def _step(self, model: nn.Module, optimizer: torch.optim.Optimizer, batch: Sequence[Example]) -> float:
         total, tokens = self._summed(model, batch)
         loss = total / tokens
         if not loss.isfinite():

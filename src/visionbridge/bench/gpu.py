@@ -26,6 +26,7 @@ from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.backends.gpu.backend import GpuBackend
 from visionbridge.runtime.backends.gpu.graphs import RecurringShapes
 from visionbridge.runtime.batching import even_slices
+from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.images import ImageSource
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION, scene
 from visionbridge.runtime.pipeline import tiles_made_by
@@ -131,7 +132,7 @@ class TowerCheck:
                 name: partial(encoder.tower.run, self._items_for(encoder)[:batch], on_device=True)
                 for name, encoder in self.encoders.items()
             }
-            theirs: dict[str, Callable[[], Any]] = {}
+            theirs: dict[str, Callable[[], object]] = {}
             if self._tuned is not None:
                 values = self._tuned.pixel_values(self._usual_files[: batch // self._usual])
                 _warm(theirs.setdefault(TUNED, partial(self._tuned.tower, values)))
@@ -153,16 +154,16 @@ class TowerCheck:
         for edge in self._load.mixed_edges:
             sizes = random.integers(edge * 3 // 4, edge * 5 // 4, (max(self._load.counts), 2)).tolist()
             images = [scene(width, height, seed) for seed, (width, height) in enumerate(sizes)]
-            by_grid: dict[Any, list[Batch]] = {}
+            by_grid: dict[tuple[int, int] | None, list[Batch]] = {}
             for item in (item for image in images for item in our_items(self.source.geometry, image)):
                 by_grid.setdefault(grid_of(item), []).append(item)
             batches = list(map(together, by_grid.values()))
-            ours: dict[str, Callable[[], Any]] = {
+            ours: dict[str, Callable[[], object]] = {
                 name: partial(_run_all, e, batches if _is_on_host(e) else _uploaded(batches))
                 for name, e in self.encoders.items()
             }
             inputs = transformers.BatchFeature(processor(images)).to(self._device, torch.float16)
-            theirs: dict[str, Callable[[], Any]] = {
+            theirs: dict[str, Callable[[], object]] = {
                 "packed PyTorch": partial(peers.finished_features, self.source, model, inputs)
             }
             for run in (candidates := ours | theirs).values():
@@ -215,7 +216,7 @@ class TowerCheck:
         multiply()
         return 10 * 2 * edge**3 / self._time_in_turns("a matrix product", {"": multiply})[""].median
 
-    def _time_in_turns(self, title: str, candidates: Mapping[str, Callable[[], Any]]) -> dict[str, Timing]:
+    def _time_in_turns(self, title: str, candidates: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
         return time_in_turns(title, candidates, self._load.rounds, self._load.seconds)
 
     def _items_for(self, encoder: Encoder) -> Batch:
@@ -233,7 +234,7 @@ class TowerCheck:
         return [self._usual * count for count in self._load.counts]
 
 
-def _encode(encoder: Encoder, images: Sequence[Any]) -> list[Any]:
+def _encode(encoder: Encoder, images: Sequence[bytes | np.ndarray]) -> list[ImageFeatures]:
     return encoder.encode(images, on_device=True, prompt=USUAL_QUESTION)
 
 
@@ -254,12 +255,12 @@ def _run_all(encoder: Encoder, batches: Iterable[Batch]) -> None:
         session.finish()
 
 
-def _then(*steps: Callable[[], Any]) -> None:
+def _then(*steps: Callable[[], object]) -> None:
     for step in steps:
         step()
 
 
-def _warm(run: Callable[[], Any]) -> None:
+def _warm(run: Callable[[], object]) -> None:
     _then(*[run] * _WARM_UP)
 
 

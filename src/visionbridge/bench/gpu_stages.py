@@ -12,17 +12,24 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from visionbridge.bench.stages import SkippedError, Stage, Steps
 from visionbridge.bench.workloads import Workload
 from visionbridge.bundle.folder import Bundle
+from visionbridge.bundle.manifest import GateResult
 from visionbridge.engines.library import require_installed
 from visionbridge.errors import UnavailableError
 from visionbridge.runtime import Encoder, build_engine
 from visionbridge.runtime.backends.choice import parse_choice
 from visionbridge.runtime.backends.onnx_runtime import require_cuda_provider
 from visionbridge.runtime.media.synthetic import scene
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
+
+    from visionbridge.bench.gpu import TowerCheck
+    from visionbridge.checkpoints.locating import Checkpoint
 
 _PACKAGES = re.compile(
     r"torch(vision)?|transformers|onnxruntime(-gpu)?|cupy.*|tensorrt([-_]rtx)?[-_]cu\d+|nvidia.nvimg.*"
@@ -34,14 +41,14 @@ _VERDICT = re.compile(r"(tests/\S+::.+) (PASSED|FAILED|ERROR|SKIPPED)\b")
 class Model:
     name: str
     precisions: tuple[str, ...]
-    make: Callable[[], tuple[Any, Any]] | None = None
+    make: Callable[[], tuple["PreTrainedModel", "ProcessorMixin"]] | None = None
     """Gives a model with random weights, and its processor. None if `name` is a checkpoint."""
 
     @property
     def title(self) -> str:
         return Path(self.name).name
 
-    def load(self) -> tuple[Any, Any]:
+    def load(self) -> tuple["PreTrainedModel | Checkpoint", "ProcessorMixin | None"]:
         from visionbridge.checkpoints.locating import Checkpoint
 
         return self.make() if self.make else (Checkpoint.find(self.name), None)
@@ -178,7 +185,7 @@ class Check:
             build_engine(bundle, precision, self.target)
         return bundle
 
-    def _tower_check(self, model: Model, steps: Steps) -> Any:
+    def _tower_check(self, model: Model, steps: Steps) -> "TowerCheck":
         from visionbridge.bench.gpu import TowerCheck
         from visionbridge.export.sources.models import load_model_source
 
@@ -187,7 +194,7 @@ class Check:
         return TowerCheck(load_model_source(*model.load(), {}), self.workload)
 
 
-def _measure(steps: Steps, check: Any, loaders: Mapping[str, Callable[[], Encoder]]) -> None:
+def _measure(steps: Steps, check: "TowerCheck", loaders: Mapping[str, Callable[[], Encoder]]) -> None:
     """An encoder is timed only if it passes every gate."""
     for label, load in loaders.items():
         if not (encoder := steps.prepare(f"load {label}", load)):
@@ -210,7 +217,7 @@ def _measure(steps: Steps, check: Any, loaders: Mapping[str, Callable[[], Encode
             steps.measure(measure.__name__, measure)
 
 
-def _keep_gates(steps: Steps, step: str, gates: Mapping[str, Any]) -> bool:
+def _keep_gates(steps: Steps, step: str, gates: Mapping[str, GateResult]) -> bool:
     steps.keep(step, gates)
     if failed := [f"{name}: {', '.join(gate.failures)}" for name, gate in gates.items() if not gate.passed]:
         steps.fail(step, "; ".join(failed))

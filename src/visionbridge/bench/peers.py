@@ -12,10 +12,11 @@ import transformers
 from PIL import Image
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
+from transformers import PreTrainedModel
 
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.checks.reference import joined
+from visionbridge.export.checks.reference import Inputs, Nested, joined
 from visionbridge.export.processors.settings import settings_of
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.export.tracing import quietly
@@ -48,7 +49,7 @@ def _decoded(files: Sequence[bytes]) -> list[Image.Image]:
     return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
 
 
-def _finished(embeddings: Any) -> Tensor:
+def _finished(embeddings: Nested) -> Tensor:
     embeddings = joined(embeddings)
     if embeddings.is_cuda:
         torch.cuda.synchronize(embeddings.device)
@@ -56,7 +57,7 @@ def _finished(embeddings: Any) -> Tensor:
 
 
 @torch.inference_mode()
-def finished_features(source: TowerSource, model: Any, inputs: Any) -> Tensor:
+def finished_features(source: TowerSource, model: PreTrainedModel, inputs: Inputs) -> Tensor:
     return _finished(source.reference.calls.features(model, inputs))
 
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from visionbridge.export.processors.settings import has_lanczos
 
@@ -23,7 +24,7 @@ _TEMPLATE = (
 )
 
 
-def tokenizer(*special: str, **named: str) -> Any:
+def tokenizer(*special: str, **named: str) -> PreTrainedTokenizerBase:
     """A byte-level tokenizer.
 
     Its one merge joins newlines across an image's border, so a prompt comes out wrong if placeholders are expanded as
@@ -61,20 +62,22 @@ def encoder_config(width: int, layers: int, heads: int, image: int, patch: int) 
     }
 
 
-def text_config(vocabulary: Any, hidden: int, **settings: Any) -> dict[str, Any]:
+def text_config(vocabulary: PreTrainedTokenizerBase, hidden: int, **settings: Any) -> dict[str, Any]:
     """The settings of a one-layer LLM: only its width matters to a tower."""
     text = {"hidden_size": hidden, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": len(vocabulary)}
     text |= {"num_attention_heads": hidden // 16, "num_key_value_heads": hidden // 16, "max_position_embeddings": 32768}
     return text | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | settings
 
 
-def language(vocabulary: Any, hidden: int, image: str = "<image>", **settings: Any) -> dict[str, Any]:
+def language(
+    vocabulary: PreTrainedTokenizerBase, hidden: int, image: str = "<image>", **settings: Any
+) -> dict[str, Any]:
     text = text_config(vocabulary, hidden, **{"model_type": "llama"} | settings)
     return {"text_config": text, "image_token_id": vocabulary.convert_tokens_to_ids(image), "pad_token_id": 0}
 
 
 @torch.no_grad()
-def randomized(config: Any, seed: int = 0) -> Any:
+def randomized(config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
     """Weights large enough that a wrong position or a skipped norm shows."""
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     random = torch.Generator().manual_seed(seed)
@@ -91,7 +94,7 @@ def randomized(config: Any, seed: int = 0) -> Any:
 
 def idefics3(
     encoder: dict[str, Any], hidden: int, shuffle: int, longest_edge: int, family: str = "Idefics3", seed: int = 0
-) -> tuple[Any, Any]:
+) -> tuple[PreTrainedModel, ProcessorMixin]:
     """A model and its processor. `family` may also be SmolVLM."""
     vocabulary, side = tokenizer(), encoder["image_size"]
     config = getattr(transformers, f"{family}Config")(
@@ -121,7 +124,7 @@ def llava(
     layer: int | list[int] = -2,
     strategy: str = "default",
     seed: int = 0,
-) -> tuple[Any, Any]:
+) -> tuple[PreTrainedModel, ProcessorMixin]:
     """A model and its processor. `kind` may also be siglip."""
     vocabulary, side = tokenizer(), encoder["image_size"]
     config = transformers.LlavaConfig(
@@ -141,7 +144,9 @@ def llava(
     return randomized(config, seed), processor
 
 
-def qwen(family: str, vision: dict[str, Any], hidden: int, tokens: tuple[int, int], **text: Any) -> tuple[Any, Any]:
+def qwen(
+    family: str, vision: dict[str, Any], hidden: int, tokens: tuple[int, int], **text: Any
+) -> tuple[PreTrainedModel, ProcessorMixin]:
     """A model and its processor.
 
     `family` is the start of its config's name, and `tokens` is the fewest and the most that an image may have.

@@ -55,12 +55,12 @@ class Steps:
         print(f"{self._name}: {step} ({time.monotonic() - start:.1f} s)", flush=True)
         return value
 
-    def measure(self, step: str, work: Callable[[], Any]) -> None:
+    def measure(self, step: str, work: Callable[[], object]) -> None:
         """Work whose result is kept, and which a later run does not repeat."""
         if step not in self.outcome.results and (value := self.prepare(step, work)) is not None:
             self.keep(step, value)
 
-    def keep(self, step: str, value: Any) -> None:
+    def keep(self, step: str, value: object) -> None:
         plain = msgspec.to_builtins(value)
         self.outcome.results[step] = plain if self._keeps_figures else "ran"
         self._report(self.outcome)
@@ -83,7 +83,7 @@ class Run:
     code: str
     seconds: float
     keeps_figures: bool = True
-    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
     """What each stage's process works within. It must pickle."""
 
 

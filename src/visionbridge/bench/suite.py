@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from visionbridge.runtime.backends.choice import parse_choice
 from visionbridge.runtime.media.folders import find_images
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 from visionbridge.runtime.media.tiling import make_tiles
+
+if TYPE_CHECKING:
+    from visionbridge.export.sources.base import TowerSource
 
 PEERS = {
     "transformers": "transformers",
@@ -111,7 +114,9 @@ def _label(encoder: Encoder) -> str:
     return f"visionbridge, {encoder.backend} {encoder.precision}"
 
 
-def _peers(names: Sequence[str], source: Any, ours: Encoder, folder: Path, notes: list[str]) -> dict[str, Run]:
+def _peers(
+    names: Sequence[str], source: "TowerSource", ours: Encoder, folder: Path, notes: list[str]
+) -> dict[str, Run]:
     import torch
 
     from visionbridge.bench import peers
@@ -170,7 +175,7 @@ def _to_numpy(result: Any) -> np.ndarray:
     return np.concatenate(list(map(to_numpy, embeddings)))
 
 
-def _resizing(encoder: Encoder, source: Any) -> Section:
+def _resizing(encoder: Encoder, source: "TowerSource") -> Section:
     from visionbridge.bench.peers import default_processor
     from visionbridge.export.checks.items import tiles_of
 

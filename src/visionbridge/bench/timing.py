@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -29,7 +28,7 @@ class Timing:
 
 
 def time_in_turns(
-    title: str, candidates: Mapping[str, Callable[[], Any]], rounds: int, seconds: float = 0, most: int = 200
+    title: str, candidates: Mapping[str, Callable[[], object]], rounds: int, seconds: float = 0, most: int = 200
 ) -> dict[str, Timing]:
     """Run each candidate `rounds` times, and then until it has run for `seconds` in all.
 

@@ -101,7 +101,7 @@ class Adapter:
             raise VisionBridgeError(f"its config has no place for {len(surplus)} weights, such as {min(surplus)}.")
         return adapted
 
-    def _resize_table(self, model: Any, weights: Mapping[str, Tensor]) -> None:
+    def _resize_table(self, model: PreTrainedModel, weights: Mapping[str, Tensor]) -> None:
         """Resize the embedding table to its size in training: that of the saved table, or else of the adapter's own
         tokenizer.
         """

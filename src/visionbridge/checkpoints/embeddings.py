@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.checkpoints.adapters import Adapter
@@ -18,7 +18,7 @@ Table = Callable[[Sequence[int] | None], Tensor]
 """Reads these rows of an embedding table, or with `None` all of them."""
 
 
-def stored_table(tensors: Tensors, empty: Any, stored_as: Mapping[str, str]) -> Table:
+def stored_table(tensors: Tensors, empty: PreTrainedModel, stored_as: Mapping[str, str]) -> Table:
     """`empty` is the model with no weights, and `stored_as` maps its tensors' names to those in the files."""
     names = aliases(empty, empty.get_input_embeddings().weight)
     # A table that is tied to the head may have been saved under either name.
@@ -32,12 +32,12 @@ def stored_table(tensors: Tensors, empty: Any, stored_as: Mapping[str, str]) -> 
     return partial(tensors.read_rows, stored)
 
 
-def loaded_table(model: Any) -> Table:
+def loaded_table(model: PreTrainedModel) -> Table:
     weight = model.get_input_embeddings().weight.detach()
     return lambda rows: (weight if rows is None else weight[list(rows)]).cpu()
 
 
-def merge_and_sample(empty: Any, table: Table, adapter: Adapter | None) -> EmbeddingSample:
+def merge_and_sample(empty: PreTrainedModel, table: Table, adapter: Adapter | None) -> EmbeddingSample:
     """Merges any adapter into `empty`, a model whose LLM has no weights. All of its table is read only if need be."""
     weight = empty.get_input_embeddings().weight
     ids = _sampled_ids(len(weight))
@@ -53,7 +53,7 @@ def merge_and_sample(empty: Any, table: Table, adapter: Adapter | None) -> Embed
     return EmbeddingSample(ids, table(ids.tolist()).float().numpy())
 
 
-def scale_of(model: Any) -> float:
+def scale_of(model: PreTrainedModel) -> float:
     return float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
 
 

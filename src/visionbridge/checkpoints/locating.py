@@ -102,7 +102,7 @@ class Checkpoint:
             return Path(hf_hub_download(self.location, name, revision=self.revision))
         return None
 
-    def load(self, loader: Any, what: str, **options: Any) -> Any:
+    def load(self, loader: Any, what: str, **options: object) -> Any:
         with self.reading(what):
             # An explicit False, or transformers would offer at the terminal to run the checkpoint's code.
             return loader.from_pretrained(
@@ -128,7 +128,7 @@ class Checkpoint:
             )
         return str(kind)
 
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return self.load(AutoConfig, "config.json")
 
     @contextmanager

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.checkpoints import embeddings
@@ -22,7 +23,7 @@ from visionbridge.progress import log
 
 
 class Tower(NamedTuple):
-    model: Any
+    model: PreTrainedModel
     """The base model in float32, with only the tower's submodules."""
     embedding: EmbeddingSample
     embedding_scale: float
@@ -62,7 +63,7 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapte
     return _adapted(model.base_model.eval(), whole, table, adapter)._replace(missing=report["missing_keys"])
 
 
-def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
+def copy_tower(model: PreTrainedModel, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
     """What `load_tower` gives, from a loaded model, which is left as it is."""
     base = model.base_model
     dropped = {id(child): None for name, child in base.named_children() if name not in modules}
@@ -80,7 +81,7 @@ def copy_tower(model: Any, modules: Collection[str], adapter: Adapter | None = N
         return _adapted(tower, _empty(model.config), table, adapter)
 
 
-def _adapted(tower: Any, empty: Any, table: embeddings.Table, adapter: Adapter | None) -> Tower:
+def _adapted(tower: PreTrainedModel, empty: PreTrainedModel, table: embeddings.Table, adapter: Adapter | None) -> Tower:
     """An adapter is for the whole model, so the tower's parts are put into an empty one while it is merged."""
     for name, part in [*tower.named_children(), *tower.named_parameters(recurse=False)]:
         setattr(empty.base_model, name, part)
@@ -125,12 +126,12 @@ def _for_llm(adapter: Adapter, tower_modules: tuple[str, ...]) -> Adapter:
     return replace(adapter, name_in_model=lambda key: None if is_tower_key(key, tower_modules) else key)
 
 
-def _empty(config: Any) -> Any:
+def _empty(config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
         return _auto_class(config).from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation=None)
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(config: PreTrainedConfig) -> Any:
     for mapping, auto in (
         (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
         (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
@@ -141,7 +142,9 @@ def _auto_class(config: Any) -> Any:
     raise VisionBridgeError(f"A {config.model_type} model does not generate text.")
 
 
-def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any, adapter: Adapter | None = None) -> Any:
+def load_llm(
+    checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: torch.dtype | str, adapter: Adapter | None = None
+) -> PreTrainedModel:
     """A model that generates from `inputs_embeds`: a vision-language model less its tower, or a plain LLM."""
     config = checkpoint.config()
     loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
@@ -172,7 +175,9 @@ def load_llm(checkpoint: Checkpoint, tower_modules: tuple[str, ...], dtype: Any,
     return model.eval()
 
 
-def _load_unadapted(checkpoint: Checkpoint, model_class: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
+def _load_unadapted(
+    checkpoint: Checkpoint, model_class: type[PreTrainedModel], options: Mapping[str, Any]
+) -> tuple[PreTrainedModel, dict[str, Any]]:
     """Given the folder, transformers would load the adapter in it too, into a model that lacks half of its targets."""
     tensors = Tensors(checkpoint)
     with checkpoint.reading("the language model"):
@@ -183,7 +188,7 @@ def _load_unadapted(checkpoint: Checkpoint, model_class: Any, options: Mapping[s
     return model, report
 
 
-def load_whole(checkpoint: Checkpoint, loader: Any, what: str, **options: Any) -> Any:
+def load_whole(checkpoint: Checkpoint, loader: Any, what: str, **options: object) -> PreTrainedModel:
     """In float32. Only a pooling head may be missing."""
     with _quiet():
         model, report = checkpoint.load(loader, what, dtype=torch.float32, output_loading_info=True, **options)
@@ -191,7 +196,7 @@ def load_whole(checkpoint: Checkpoint, loader: Any, what: str, **options: Any) -
     return model.eval()
 
 
-def context_of(config: Any) -> int | None:
+def context_of(config: PreTrainedConfig) -> int | None:
     """The most tokens that an LLM takes, if its config says."""
     text = config.get_text_config()
     length, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
@@ -200,10 +205,10 @@ def context_of(config: Any) -> int | None:
     return length
 
 
-def _keeping(model_class: Any, keep: Callable[[str], bool]) -> Any:
+def _keeping(model_class: type[PreTrainedModel], keep: Callable[[str], bool]) -> type[PreTrainedModel]:
     """A subclass that drops submodules while they are still empty, so that transformers loads only the rest."""
 
-    def initialize(self: Any, config: Any) -> None:
+    def initialize(self: PreTrainedModel, config: PreTrainedConfig) -> None:
         model_class.__init__(self, config)
         for owner in self.base_model, self:
             for name, child in list(owner.named_children()):

@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 from msgspec.structs import replace
@@ -164,7 +165,7 @@ def _choose_target(library: Library, precision: Precision, target: str | None, g
     return target.lower()
 
 
-def _configure_rtx(trt: Any, config: Any, target: str, gpu: Gpu | None) -> None:
+def _configure_rtx(trt: ModuleType, config: Any, target: str, gpu: Gpu | None) -> None:
     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured in a CUDA graph
     if target != PORTABLE:
         config.num_compute_capabilities = 1
@@ -173,7 +174,7 @@ def _configure_rtx(trt: Any, config: Any, target: str, gpu: Gpu | None) -> None:
             raise UnavailableError(f"TensorRT-RTX refuses the target {target}.")
 
 
-def _attentions(trt: Any, network: Any) -> list[Any]:
+def _attentions(trt: ModuleType, network: Any) -> list[Any]:
     layers = map(network.get_layer, range(network.num_layers))
     found = [layer for layer in layers if layer.type == trt.LayerType.ATTENTION_INPUT]
     for layer in found:
@@ -181,7 +182,7 @@ def _attentions(trt: Any, network: Any) -> list[Any]:
     return found
 
 
-def _has_no_kernel(trt: Any, query: Any) -> bool:
+def _has_no_kernel(trt: ModuleType, query: Any) -> bool:
     """Whether this attention is known to have no fused kernel, which saves a build that would fail.
 
     For a single head, there is none that takes a mask.

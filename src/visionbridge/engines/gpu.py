@@ -9,7 +9,6 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from visionbridge.errors import UnavailableError
 
@@ -24,7 +23,7 @@ class Gpu:
     """The compute capability, such as `sm90`."""
 
 
-def require_driver() -> Any:
+def require_driver() -> ctypes.CDLL:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         raise UnavailableError("No GPU was found: CUDA_VISIBLE_DEVICES hides them all. Use the cpu backend.")
     try:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 from visionbridge.engines.gpu import cuda_extra, find_gpu
 from visionbridge.environment import install_line, missing
@@ -22,7 +23,7 @@ _FIRST_WITH_OPSET_23 = (10, 15)
 @dataclass(frozen=True)
 class Library:
     name: Literal["tensorrt", "tensorrt_rtx"]
-    trt: Any
+    trt: ModuleType
 
     @property
     def is_rtx(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from visionbridge.errors import UnavailableError
 
@@ -32,7 +33,7 @@ class _Replacement:
         self.nodes.append(ir.node(op_type, values, attributes, outputs=[ir.Value(name=name)], name=name))
         return self.nodes[-1].outputs[0]
 
-    def constant(self, value: Any, dtype: ir.DataType | None) -> ir.Value:
+    def constant(self, value: ArrayLike, dtype: ir.DataType | None) -> ir.Value:
         assert dtype is not None
         return self("Constant", value=ir.tensor(np.array(value).astype(dtype.numpy())))
 

@@ -44,9 +44,25 @@ def compiled_encoder(
     gpu_jpeg: bool = True,
     threads: int | None = None,
 ) -> Encoder:
-    """An `Encoder` that runs a copy of `tower`, from `visionbridge.export.load_tower_module`.
+    """Make an `Encoder` that runs the tower under `torch.compile` on a GPU.
 
-    It compiles the tower and runs the bundle's probes before it returns.
+    Args:
+        bundle: The bundle's folder.
+        tower: The module from `visionbridge.export.load_tower_module`. A copy of it is run.
+        precision: `fp16` or `bf16`.
+        device: The GPU's index.
+        max_batch: The most tiles or pictures in one batch.
+        cache_bytes: The memory for recent images' embeddings, or 0 for no cache.
+        gpu_jpeg: Decode JPEGs on the GPU, if that passes its check at load.
+        threads: As in `Encoder.load`.
+
+    Returns:
+        An encoder whose tower has been compiled, and has passed the bundle's probes.
+
+    Raises:
+        UnavailableError: There is no GPU that PyTorch and CuPy can share.
+        GateError: The compiled tower fails the probes.
+        VisionBridgeError: The bundle cannot be read or is a projector alone, or `precision` is another one.
     """
     opened, wanted, gpu = Bundle.open(bundle), parse_precision(precision), require_gpu(device)
     if wanted not in _DTYPES or opened.manifest.geometry is None:

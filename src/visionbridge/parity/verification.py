@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -27,6 +27,12 @@ from visionbridge.runtime.media.folders import find_images
 from visionbridge.runtime.media.images import ImageInput, listed
 from visionbridge.runtime.media.synthetic import scene
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, ProcessorMixin
+
+    from visionbridge.export.sources.base import TowerSource
+    from visionbridge.export.sources.models import SourceModel
+
 # By the name that each is imported under.
 _PACKAGES = "torch", "transformers", "peft", "timm", "onnxruntime", "tensorrt", "tensorrt_rtx"
 _SYNTHETIC_SIZES = (800, 600), (427, 1280), (1931, 97)
@@ -39,8 +45,8 @@ def verify(
     precision: str | Sequence[str] = "auto",
     answers: bool = False,
     *,
-    model: Any = None,
-    processor: Any = None,
+    model: "SourceModel | None" = None,
+    processor: "PathLike | ProcessorMixin | BaseImageProcessor | None" = None,
     llm: PathLike | None = None,
     parts: Mapping[str, PathLike] | None = None,
     questions: Sequence[str] = QUESTIONS,
@@ -51,13 +57,33 @@ def verify(
     device: int = 0,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Compare a bundle with PyTorch on `images`: files, folders or anything that `encode` takes.
+    """Compare a bundle with its source in PyTorch.
 
-    A failed gate is not an error: see `Report.passed` and `Report.check`. `precision` may name several, or be `all`.
-    `model` is the source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
-    With no images, synthetic ones are used. A missing source or PyTorch is an error, unless `probes_only` is set.
-    `parts` says where an `encoder`, `projector`, `adapter` or borrowed `processor` now is. Answers are followed up to
-    `max_new_tokens`. `page` is an HTML file to write.
+    Args:
+        bundle: The bundle's folder.
+        images: Files, folders or anything that `encode` takes. By default, three synthetic images.
+        backend: As in `Encoder.load`.
+        precision: One or several, or `all`. A CPU simulates those that it cannot run.
+        answers: Compare the LLM's answers too, on every tile.
+        model: The source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
+        processor: The source's processor, if that is not the checkpoint's own.
+        llm: The language model's hub id or folder, if the bundle cannot find it.
+        parts: Where an `encoder`, `projector`, `adapter` or borrowed `processor` now is.
+        questions: What the LLM is asked about each image.
+        max_new_tokens: How far an answer is followed.
+        all_tiles: Compare embeddings on every tile, not on three of each image.
+        probes_only: Check only the embeddings stored in the bundle, which needs neither the source nor PyTorch.
+        page: An HTML file to write the report to.
+        device: The GPU's index.
+        trust_remote_code: Let a checkpoint run its own code.
+
+    Returns:
+        Every gate's result. A failed gate is not an error: see `Report.passed` and `Report.check`.
+
+    Raises:
+        NoSourceError: The source cannot be found, and is not named.
+        UnavailableError: PyTorch or the backend is missing.
+        VisionBridgeError: The bundle is damaged, or an image or an option is bad.
     """
     opened = Bundle.open(bundle)
     asked = images is not None or answers or model is not None or bool(parts)
@@ -149,7 +175,13 @@ def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Bac
     return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
 
 
-def _load_source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapping[str, PathLike] | None) -> Any:
+def _load_source(
+    bundle: Bundle,
+    model: "SourceModel | None",
+    processor: "PathLike | ProcessorMixin | BaseImageProcessor | None",
+    trust: bool,
+    parts: Mapping[str, PathLike] | None,
+) -> "TowerSource":
     instead = "To check only the embeddings that are stored in the bundle, pass --probes-only."
     if lacking := missing("export"):
         raise UnavailableError(

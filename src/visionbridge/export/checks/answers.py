@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Precision
@@ -23,10 +24,10 @@ _SHOWN_AFTER_DIFFERENCE = 64
 # A long answer, above all one that repeats itself, is easy to predict, and would hide a fault in the mean over all
 # tokens. So the KL of the answers' openings is held to the limit too.
 _OPENING_TOKENS = 32
-LlmLoader = Callable[[Bridge], Any]
+LlmLoader = Callable[[Bridge], PreTrainedModel]
 
 
-def llm_loader(model: Any, adapter: Checkpoint | None) -> LlmLoader:
+def llm_loader(model: Checkpoint | PreTrainedModel, adapter: Checkpoint | None) -> LlmLoader:
     """A function that loads the LLM of a bundle that is still being written, from a `Checkpoint` or a loaded model."""
     if not isinstance(model, Checkpoint):
         if model.training:
@@ -98,7 +99,7 @@ class AnswerScorer:
     controls are scored too: the previous image's embeddings, and this image's in a random order.
     """
 
-    def __init__(self, bridge: Bridge, llm: Any, unrelated: np.ndarray, max_new_tokens: int) -> None:
+    def __init__(self, bridge: Bridge, llm: PreTrainedModel, unrelated: np.ndarray, max_new_tokens: int) -> None:
         self._bridge, self._llm, self._max_new_tokens = bridge, llm, max_new_tokens
         self._previous = self._unrelated = unrelated
         self._reader = integration.answer_reader(llm, bridge)

@@ -71,7 +71,7 @@ def compare_layer_probes(
     if not probes:
         return []
     model = ir.load(graph)
-    editor = Editor(model, "tap")
+    editor = Editor(model, "layer_probe")
     values = ir.convenience.create_value_mapping(model.graph)
     model.graph.outputs[:] = [editor.cast(values[probe.value], FLOAT) for probe in probes]
     session = open_derived(widen(editor.finish(), keep_rounding=True), graph.parent)

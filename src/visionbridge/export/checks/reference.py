@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import BaseImageProcessor, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.export.checks.items import grid_batch, picture_of
@@ -18,22 +19,24 @@ from visionbridge.runtime.batching import BatchKey
 
 Inputs = Mapping[str, Any]
 """What an image processor returns."""
+Nested: TypeAlias = Tensor | Sequence["Nested"]
+"""Tensors of embeddings, in lists to any depth."""
 
 
-def image_features(model: Any, inputs: Inputs) -> Any:
+def image_features(model: PreTrainedModel, inputs: Inputs) -> Nested:
     """The model's own `get_image_features`, with any DeepStack embeddings after the rest."""
     taken = inspect.signature(model.get_image_features).parameters
     output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
     return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
 
-def stacked(inputs: Inputs, images: Any) -> Sequence[Tensor]:
+def stacked(inputs: Inputs, images: BaseImageProcessor) -> Sequence[Tensor]:
     values = inputs["pixel_values"]
     return values.reshape(-1, *values.shape[-3:]).unbind()
 
 
-def joined(embeddings: Any) -> Tensor:
-    """Tensors of embeddings, in lists to any depth, as one `[tokens, hidden]`."""
+def joined(embeddings: Nested) -> Tensor:
+    """All the embeddings as one `[tokens, hidden]`."""
     return (
         embeddings.reshape(-1, embeddings.shape[-1])
         if isinstance(embeddings, Tensor)
@@ -45,15 +48,15 @@ def joined(embeddings: Any) -> Tensor:
 class Calls:
     """How to get a model's own results. The defaults suit most."""
 
-    settings: Callable[[Any], Mapping[str, Any]] = lambda processor: {}
+    settings: Callable[[ProcessorMixin], Mapping[str, Any]] = lambda processor: {}
     """What the processor passes to its image processor."""
-    pictures: Callable[[Inputs, Any], Sequence[Tensor]] = stacked
+    pictures: Callable[[Inputs, BaseImageProcessor], Sequence[Tensor]] = stacked
     """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
-    features: Callable[[Any, Inputs], Any] = image_features
+    features: Callable[[PreTrainedModel, Inputs], Nested] = image_features
     """From the base model and the inputs: the embeddings."""
-    tile_features: Callable[[Any, Inputs], Any] | None = None
+    tile_features: Callable[[PreTrainedModel, Inputs], Nested] | None = None
     """The embeddings of one tile, if `features` takes only whole images. Their arrangement is then gated as well."""
-    ask: Callable[[Any, str, list[Image.Image]], Inputs] = lambda processor, text, images: processor(
+    ask: Callable[[ProcessorMixin, str, list[Image.Image]], Inputs] = lambda processor, text, images: processor(
         text=[text], images=[images]
     )
     """The processor's result for a text with markers, and its images."""
@@ -63,16 +66,17 @@ class Calls:
 class Reference:
     """A model's own preprocessing and its own embeddings."""
 
-    processor: Any
+    processor: ProcessorMixin | BaseImageProcessor
     model: Any
+    """The base model or, for separate modules, the module that joins them."""
     geometry: Geometry
     calls: Calls
 
     @property
-    def image_processor(self) -> Any:
+    def image_processor(self) -> BaseImageProcessor:
         return getattr(self.processor, "image_processor", self.processor)
 
-    def inputs(self, images: Sequence[Any], **changes: Any) -> Inputs:
+    def inputs(self, images: Sequence[Image.Image | Tensor], **changes: Any) -> Inputs:
         settings = {**self.calls.settings(self.processor), **changes}
         with using_processor():
             found = self.image_processor(images=list(images), return_tensors="pt", **settings)
@@ -109,7 +113,7 @@ class Reference:
         return {"pixel_values": values.contiguous()} | {name: torch.tensor(t) for name, t in item.tables.items()}
 
     @torch.no_grad()
-    def _run(self, features: Callable[[Any, Inputs], Any], inputs: Inputs) -> np.ndarray:
+    def _run(self, features: Callable[[PreTrainedModel, Inputs], Nested], inputs: Inputs) -> np.ndarray:
         device = next(self.model.parameters(), torch.empty(0)).device
         moved = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
         return joined(features(self.model, moved)).float().cpu().numpy()

@@ -1,9 +1,9 @@
 """CLIP's and SigLIP's encoders, as far as the last layer that is used."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from visionbridge.errors import VisionBridgeError
 
@@ -21,7 +21,7 @@ def state_indices(chosen: int | Sequence[int], layers: int) -> list[int]:
 class Layers(nn.Module):
     """From pixels to the chosen hidden states."""
 
-    def __init__(self, vision: Any, chosen: int | Sequence[int] = -1) -> None:
+    def __init__(self, vision: PreTrainedModel, chosen: int | Sequence[int] = -1) -> None:
         super().__init__()
         self.chosen = state_indices(chosen, len(vision.encoder.layers))
         self.embeddings = vision.embeddings
@@ -38,7 +38,7 @@ class Layers(nn.Module):
 class Normed(Layers):
     """From pixels to the last hidden state, after the final norm and without any pooling head."""
 
-    def __init__(self, vision: Any) -> None:
+    def __init__(self, vision: PreTrainedModel) -> None:
         super().__init__(vision)
         self.last_norm = vision.post_layernorm
 

@@ -13,7 +13,11 @@ _registered: list[Family] = []
 
 
 def register_family(family: Family) -> None:
-    """Make a family known to this process. It takes precedence over any other for the same models."""
+    """Make a family known to this process. It takes precedence over any other for the same models.
+
+    Args:
+        family: It is not checked until a model of one of its `model_types` is exported.
+    """
     _registered.insert(0, family)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.checks.reference import Calls
@@ -20,19 +21,19 @@ class Family(Calls):
     """The same in its vision config, where a model type is used with several."""
     tower_modules: tuple[str, ...]
     """The base model's submodules and parameters that make up the tower."""
-    geometry: Callable[[Any, Any], Geometry]
+    geometry: Callable[[ProcessorMixin, PreTrainedConfig], Geometry]
     """From the processor and the config."""
-    body: Callable[[Any, Any], nn.Module]
+    body: Callable[[PreTrainedModel, Any], nn.Module]
     """From the base model and the geometry: what is traced, from normalised pixels to `[batch, tokens, hidden]`.
 
     It takes `[batch, 3, height, width]`, or with a native rule `[batch, tokens, height, width, 3]`; then any tables.
     """
-    layout: Callable[[Any, Any], Layout] = lambda processor, config: Layout()
-    placeholder: Callable[[Any], str] = lambda processor: str(processor.image_token)
+    layout: Callable[[ProcessorMixin, PreTrainedConfig], Layout] = lambda processor, config: Layout()
+    placeholder: Callable[[ProcessorMixin], str] = lambda processor: str(processor.image_token)
     """The token that stands for one embedding."""
-    processor_defaults: Callable[[Any], Mapping[str, Any]] = lambda config: {}
+    processor_defaults: Callable[[PreTrainedConfig], Mapping[str, Any]] = lambda config: {}
     """From the config: settings of the processor that earlier releases of transformers did not save."""
     spatial: bool = True
     """False if the embeddings are learned queries."""
-    deepstack: Callable[[Any], int] = lambda config: 0
-    reader: Callable[[Any, Any], Reader | None] = lambda processor, config: None
+    deepstack: Callable[[PreTrainedConfig], int] = lambda config: 0
+    reader: Callable[[ProcessorMixin, PreTrainedConfig], Reader | None] = lambda processor, config: None

@@ -1,16 +1,16 @@
 """BLIP-2: a Q-Former's learned queries read the image, and go before the text."""
 
-from typing import Any
-
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import fixed_size
+from visionbridge.geometry import Geometry
 
 
 class Body(nn.Module):
-    def __init__(self, model: Any, geometry: Any) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Geometry) -> None:
         super().__init__()
         vision = model.vision_model
         self.encoder = nn.Sequential(vision.embeddings, *vision.encoder.layers, vision.post_layernorm)

@@ -1,8 +1,7 @@
 """Gemma 3: SigLIP on one square, pooled. Its LLM attends in both directions within each image."""
 
-from typing import Any
-
 from torch import nn
+from transformers import PreTrainedConfig, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.encoders import Normed
@@ -11,12 +10,12 @@ from visionbridge.export.processors import fixed_size, require_settings
 from visionbridge.geometry import FixedSize
 
 
-def geometry(processor: Any, config: Any) -> FixedSize:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> FixedSize:
     require_settings(processor.image_processor, do_pan_and_scan=False)
     return fixed_size(processor.image_processor)
 
 
-def layout(processor: Any, config: Any) -> Layout:
+def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     words = processor.tokenizer
     return Layout(f"\n\n{words.boi_token}{{rows}}{words.eoi_token}\n\n", attention="images")
 

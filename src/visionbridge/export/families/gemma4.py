@@ -1,9 +1,8 @@
 """Gemma 4: rotary attention over a picture that fills a budget of tokens, each the mean of 3 x 3 patches."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.checks.reference import Inputs
@@ -19,7 +18,7 @@ class Body(nn.Module):
     std_bias: Tensor | None
     std_scale: Tensor
 
-    def __init__(self, model: Any, geometry: Filled) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Filled) -> None:
         super().__init__()
         vision, config = model.vision_tower, model.config.vision_config
         self.patch, self.merge, self.gain = config.patch_size, config.pooling_kernel_size, config.hidden_size**0.5
@@ -41,7 +40,7 @@ class Body(nn.Module):
         return self.projector(pooled.to(hidden.dtype))
 
 
-def geometry(processor: Any, config: Any) -> Filled:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Filled:
     images, vision = processor.image_processor, config.vision_config
     require_settings(
         images, do_resize=True, patch_size=vision.patch_size, pooling_kernel_size=vision.pooling_kernel_size
@@ -50,12 +49,12 @@ def geometry(processor: Any, config: Any) -> Filled:
     return Filled((side, side), filter_of(images), images.max_soft_tokens, _BUDGETS)
 
 
-def layout(processor: Any, config: Any) -> Layout:
+def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     both_ways = config.text_config.use_bidirectional_attention == "vision"
     return Layout(f"{processor.boi_token}{{rows}}{processor.eoi_token}", attention="images" if both_ways else "causal")
 
 
-def pictures(inputs: Inputs, images: Any) -> list[Tensor]:
+def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
     (across, down), patch = (inputs["image_position_ids"][0].amax(0) + 1).tolist(), images.patch_size
     patches = inputs["pixel_values"][0, : down * across].reshape(down, across, patch, patch, 3)
     return [patches.permute(4, 0, 2, 1, 3).reshape(3, down * patch, across * patch)]

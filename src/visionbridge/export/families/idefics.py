@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.checks.reference import Inputs
 from visionbridge.export.encoders import Layers
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import fixed_size
+from visionbridge.geometry import Geometry
 
 _IMAGE, _FENCE = "<image>", "<fake_token_around_image>"
 
@@ -27,7 +29,7 @@ def _attend(own: Any, context: Tensor, latents: Tensor) -> Tensor:
 
 
 class Body(nn.Module):
-    def __init__(self, model: Any, geometry: Any) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Geometry) -> None:
         super().__init__()
         self.encoder, self.resampler = Layers(model.vision_model), getattr(model, "perceiver_resampler", None)
 
@@ -42,18 +44,18 @@ class Body(nn.Module):
         return self.resampler.layer_norm(latents)
 
 
-def features(model: Any, inputs: Inputs) -> Tensor:
+def features(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     """Run the tower directly, since this model has no `get_image_features`."""
     hidden = model.vision_model(inputs["pixel_values"]).last_hidden_state
     return model.perceiver_resampler(hidden) if model.config.use_resampler else hidden
 
 
-def layout(processor: Any, config: Any) -> Layout:
+def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     start = processor.tokenizer.bos_token
     return Layout(_FENCE + _IMAGE + _FENCE, fence=_FENCE, spacing="trimmed", start=start, place="cross_attention")
 
 
-def ask(processor: Any, text: str, images: list[Image.Image]) -> Inputs:
+def ask(processor: ProcessorMixin, text: str, images: list[Image.Image]) -> Inputs:
     first, *rest = text.split(_IMAGE)
     parts = [first, *(part for pair in zip(images, rest, strict=True) for part in pair)]
     return processor(text=[[part for part in parts if not isinstance(part, str) or part.strip(" ")]])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.checks.reference import Inputs
@@ -30,7 +31,7 @@ def _buckets(embeddings: Any, longest: int) -> Tensor:
 class Body(nn.Module):
     buckets: Tensor
 
-    def __init__(self, model: Any, geometry: Quarters) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Quarters) -> None:
         super().__init__()
         vision, resampler, patch = model.vision_model, model.connector.perceiver_resampler, geometry.tile[0]
         own = vision.embeddings
@@ -53,7 +54,7 @@ class Body(nn.Module):
         return self.last_norm(latents)
 
 
-def geometry(processor: Any, config: Any) -> Quarters:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Quarters:
     images, patch = processor.image_processor, config.vision_config.patch_size
     require_settings(images, do_resize=True, do_pad=True)
     if set(size := size_of(images.size)) != {"shortest_edge", "longest_edge"} or size["shortest_edge"] < patch:
@@ -62,12 +63,12 @@ def geometry(processor: Any, config: Any) -> Quarters:
     return Quarters((patch, patch), filter_of(images), *edges, bool(images.do_image_splitting))
 
 
-def layout(processor: Any, config: Any) -> Layout:
+def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     single = f"{processor.fake_image_token}{{rows}}{processor.fake_image_token}"
     return Layout(single, single, overview=single, fence=processor.fake_image_token, spacing="after_fence")
 
 
-def pictures(inputs: Inputs, images: Any) -> list[Tensor]:
+def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
     padded = zip(inputs["pixel_values"][0], inputs["pixel_attention_mask"][0].long(), strict=True)
     return [values[:, : mask[:, 0].sum(), : mask[0].sum()] for values, mask in padded]
 

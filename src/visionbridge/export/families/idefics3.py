@@ -1,12 +1,11 @@
 """Idefics3, SmolVLM and SmolVLM2: a SigLIP encoder over square tiles, a pixel shuffle and one linear layer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
-from visionbridge.export.checks.reference import Inputs, image_features
+from visionbridge.export.checks.reference import Inputs, Nested, image_features
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, size_of, unsupported
 from visionbridge.geometry import Tiles
@@ -17,7 +16,7 @@ _EDGE_LIMIT = 4096  # the processor's MAX_IMAGE_SIZE
 class Body(nn.Module):
     positions: Tensor
 
-    def __init__(self, model: Any, geometry: Tiles) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Tiles) -> None:
         super().__init__()
         vision, tile = model.vision_model, geometry.tile
         self.patches = vision.embeddings.patch_embedding
@@ -41,7 +40,7 @@ class Body(nn.Module):
         return self.connector(self.norm(hidden))
 
 
-def geometry(images: Any) -> Tiles:
+def geometry(images: BaseImageProcessor) -> Tiles:
     side, size = size_of(images.max_image_size)["longest_edge"], size_of(images.size)
     if images.do_resize and set(size) != {"longest_edge"}:
         raise unsupported("size", size)
@@ -49,14 +48,14 @@ def geometry(images: Any) -> Tiles:
     return Tiles((side, side), filter_of(images), longest_edge, _EDGE_LIMIT, bool(images.do_image_splitting))
 
 
-def layout(processor: Any, config: Any) -> Layout:
+def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     fence = processor.fake_image_token
     whole = getattr(processor, "global_image_token", None) or processor.global_image_tag
     single = f"{fence}{whole}{{rows}}{fence}"
     return Layout(single, fence + "<row_{row}_col_{column}>{rows}", "\n", "\n" + single)
 
 
-def features(model: Any, inputs: Inputs) -> Any:
+def features(model: PreTrainedModel, inputs: Inputs) -> Nested:
     """This model's `get_image_features` expects the tiles grouped by prompt."""
     values = inputs["pixel_values"]
     return image_features(model, {"pixel_values": values.reshape(1, -1, *values.shape[-3:])})

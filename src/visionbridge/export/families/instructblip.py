@@ -1,11 +1,11 @@
 """InstructBLIP: BLIP-2 whose Q-Former reads the prompt too, so that the embeddings depend on it."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from visionbridge.export.checks.reference import Inputs, image_features
+from visionbridge.export.checks.reference import Inputs, Nested, image_features
 from visionbridge.export.families import blip2
 from visionbridge.export.sources.base import Reader
 
@@ -15,7 +15,7 @@ class Body(blip2.Body):
         return self.read(self.qformer.embeddings(instruction[None], query_embeds=self.queries), pixels)
 
 
-def features(model: Any, inputs: Inputs) -> Any:
+def features(model: PreTrainedModel, inputs: Inputs) -> Nested:
     ids = inputs["instruction"].long().expand(len(inputs["pixel_values"]), -1)
     return image_features(model, {**inputs, "qformer_input_ids": ids})
 

@@ -1,9 +1,9 @@
 """InternVL: tiles in the nearest proportions, a pixel shuffle and an MLP."""
 
 import math
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.encoders import state_indices
@@ -13,7 +13,7 @@ from visionbridge.geometry import ClosestRatio
 
 
 class Body(nn.Module):
-    def __init__(self, model: Any, geometry: ClosestRatio) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: ClosestRatio) -> None:
         super().__init__()
         config, vision = model.config, model.vision_tower
         (depth,) = state_indices(config.vision_feature_layer, len(vision.encoder.layer))
@@ -32,7 +32,7 @@ class Body(nn.Module):
         return self.projector(self.shuffle(hidden.unflatten(1, (side, side)), self.ratio).flatten(1, 2))
 
 
-def geometry(processor: Any, config: Any) -> ClosestRatio:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> ClosestRatio:
     images = processor.image_processor
     if set(size := size_of(images.size)) != {"width", "height"}:
         raise unsupported("size", size)

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from visionbridge.export.encoders import ENCODERS, Layers
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import fixed_size
+from visionbridge.geometry import Geometry
 
 
 class Body(nn.Module):
-    def __init__(self, model: Any, geometry: Any) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Geometry) -> None:
         super().__init__()
         self.encoder = Layers(model.vision_tower, model.config.vision_feature_layer)
         self.first_token = 1 if model.config.vision_feature_select_strategy == "default" else 0
@@ -21,7 +23,7 @@ class Body(nn.Module):
         return self.projector(torch.cat([state[:, self.first_token :] for state in self.encoder(pixels)], dim=-1))
 
 
-def processor_defaults(config: Any) -> dict[str, Any]:
+def processor_defaults(config: PreTrainedConfig) -> dict[str, Any]:
     return {
         "patch_size": config.vision_config.patch_size,
         "vision_feature_select_strategy": config.vision_feature_select_strategy,

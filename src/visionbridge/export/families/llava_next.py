@@ -1,10 +1,10 @@
 """LLaVA-NeXT: LLaVA's tower on the tiles of the best-fitting canvas, with a learned newline embedding."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.export.checks.reference import Inputs, stacked
 from visionbridge.export.families import llava
@@ -13,7 +13,7 @@ from visionbridge.geometry import BestFit
 
 
 class Body(llava.Body):
-    def __init__(self, model: Any, geometry: BestFit) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: BestFit) -> None:
         super().__init__(model, geometry)
         self.newline = model.image_newline
 
@@ -22,7 +22,7 @@ class Body(llava.Body):
         return torch.cat([embeddings, self.newline.expand(embeddings.shape[0], 1, -1)], dim=1)
 
 
-def geometry(processor: Any, config: Any) -> BestFit:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> BestFit:
     images, side = processor.image_processor, config.vision_config.image_size
     for name in "size", "crop_size":
         if set(size_of(getattr(images, name, None)).values()) - {side}:
@@ -35,12 +35,12 @@ def geometry(processor: Any, config: Any) -> BestFit:
     return BestFit((side, side), filter_of(images), canvases)
 
 
-def pictures(inputs: Inputs, images: Any) -> list[Tensor]:
+def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
     whole, *tiles = stacked(inputs, images)
     return [*tiles, whole]
 
 
-def tile_features(model: Any, inputs: Inputs) -> list[Tensor]:
+def tile_features(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
     states, chosen = (
         model.vision_tower(**inputs, output_hidden_states=True).hidden_states,
         model.config.vision_feature_layer,

@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
+from transformers import PreTrainedConfig, ProcessorMixin
 
 from visionbridge.export.families import llava_next
 from visionbridge.export.processors import mean_colour, require_settings
 from visionbridge.geometry import BestFit, FixedSize
 
 
-def geometry(processor: Any, config: Any) -> BestFit:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> BestFit:
     rule = llava_next.geometry(processor, config)
     require_settings(processor, vision_aspect_ratio=config.vision_aspect_ratio)
     require_settings(processor.image_processor, do_resize=True)
@@ -21,7 +22,7 @@ def geometry(processor: Any, config: Any) -> BestFit:
     )
 
 
-def processor_defaults(config: Any) -> dict[str, Any]:
+def processor_defaults(config: PreTrainedConfig) -> dict[str, Any]:
     return {
         "num_image_tokens": (config.vision_config.image_size // config.vision_config.patch_size) ** 2,
         "vision_feature_select_strategy": config.vision_feature_select_strategy,

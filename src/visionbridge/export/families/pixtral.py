@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
-from visionbridge.export.checks.reference import Inputs, image_features
+from visionbridge.export.checks.reference import Inputs, Nested, image_features
 from visionbridge.export.encoders import merged_patches, state_indices
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
@@ -33,7 +34,7 @@ class MergingProjector(nn.Module):
 
 
 class Body(nn.Module):
-    def __init__(self, model: Any, geometry: Box) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Box) -> None:
         super().__init__()
         vision, projector = model.vision_tower, model.multi_modal_projector
         self.merge = geometry.tile[0] // vision.patch_size
@@ -53,7 +54,7 @@ class Body(nn.Module):
         return self.projector(torch.cat([states[index] for index in self.chosen], dim=-1))
 
 
-def geometry(processor: Any, config: Any) -> Box:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Box:
     images, size = processor.image_processor, size_of(processor.image_processor.size)
     require_settings(images, do_resize=True, do_center_crop=False)
     require_settings(
@@ -67,7 +68,7 @@ def geometry(processor: Any, config: Any) -> Box:
     return Box((side, side), filter_of(images), (edge or size["width"], edge or size["height"]))
 
 
-def features(model: Any, inputs: Inputs) -> Any:
+def features(model: PreTrainedModel, inputs: Inputs) -> Nested:
     sizes = torch.as_tensor(inputs["image_sizes"])
     side = model.vision_tower.patch_size * getattr(model.config, "spatial_merge_size", 1)
     if sizes.tolist() != [[side, side]]:

@@ -1,10 +1,10 @@
 """Qwen2.5-VL: Qwen2-VL, with most blocks attending only within windows."""
 
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families import qwen2_vl
@@ -12,7 +12,7 @@ from visionbridge.geometry import Area
 
 
 class Body(qwen2_vl.Body):
-    def __init__(self, model: Any, geometry: Area) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
         super().__init__(model, geometry)
         self.whole = set(model.visual.fullatt_block_indexes)
 
@@ -24,7 +24,7 @@ class Body(qwen2_vl.Body):
         return self.merger(hidden)
 
 
-def geometry(processor: Any, config: Any) -> Area:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Area:
     rule = qwen2_vl.geometry(processor, config)
     return msgspec.structs.replace(rule, window=config.vision_config.window_size // rule.tile[0])
 

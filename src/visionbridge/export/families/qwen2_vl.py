@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.checks.reference import Inputs
@@ -37,7 +38,7 @@ def _block(own: Any) -> merged_patches.RotaryBlock:
 
 
 class Body(nn.Module):
-    def __init__(self, model: Any, geometry: Area) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
         super().__init__()
         vision = model.visual
         self.merge = vision.spatial_merge_size
@@ -59,7 +60,7 @@ class Body(nn.Module):
         return self.merger(hidden)
 
 
-def geometry(processor: Any, config: Any) -> Area:
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Area:
     images, vision = processor.image_processor, config.vision_config
     require_settings(images, do_resize=True, patch_size=vision.patch_size, merge_size=vision.spatial_merge_size)
     if set(size := size_of(images.size)) != {"shortest_edge", "longest_edge"}:
@@ -69,7 +70,7 @@ def geometry(processor: Any, config: Any) -> Area:
     return Area((side, side), filter_of(images), *bounds, merge=images.merge_size)
 
 
-def pictures(inputs: Inputs, images: Any) -> list[Tensor]:
+def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
     _, down, across = inputs["image_grid_thw"][0].tolist()
     values, patch, merge = inputs["pixel_values"], images.patch_size, images.merge_size
     first_frame = values.reshape(down // merge, across // merge, merge, merge, 3, -1, patch, patch)[..., 0, :, :]

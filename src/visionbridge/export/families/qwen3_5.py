@@ -1,9 +1,9 @@
 """Qwen3.5: Qwen2-VL, with a learned table of positions that is stretched over the picture."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families import qwen2_vl
@@ -11,7 +11,7 @@ from visionbridge.geometry import Area
 
 
 class Body(qwen2_vl.Body):
-    def __init__(self, model: Any, geometry: Area) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
         super().__init__(model, geometry)
         self.table, self.side = model.visual.pos_embed, model.visual.num_grid_per_side
 

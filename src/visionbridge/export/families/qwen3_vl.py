@@ -1,17 +1,17 @@
 """Qwen3-VL: Qwen3.5's tower, with DeepStack embeddings from some of its blocks for the LLM's first layers."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from visionbridge.export.families import qwen2_vl, qwen3_5
 from visionbridge.geometry import Area
 
 
 class Body(qwen3_5.Body):
-    def __init__(self, model: Any, geometry: Area) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
         super().__init__(model, geometry)
         self.deepstack_blocks = list(model.visual.deepstack_visual_indexes)
         self.mergers = nn.ModuleList(qwen2_vl.Merger(own, self.merge**2) for own in model.visual.deepstack_merger_list)
@@ -25,7 +25,7 @@ class Body(qwen3_5.Body):
         return torch.cat([self.merger(hidden), *deepstack], dim=1)
 
 
-def deepstack(config: Any) -> int:
+def deepstack(config: PreTrainedConfig) -> int:
     return len(set(config.vision_config.deepstack_visual_indexes) & set(range(config.vision_config.depth)))
 
 

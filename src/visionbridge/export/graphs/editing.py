@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 
 FLOAT = ir.DataType.FLOAT
@@ -27,7 +28,7 @@ class Editor:
         self.graph = model.graph
         self._names = (f"{prefix}_{number}" for number in itertools.count())
 
-    def constant(self, array: Any) -> ir.Value:
+    def constant(self, array: ArrayLike) -> ir.Value:
         name = next(self._names)
         tensor = ir.tensor(np.asarray(array, order="C"), name=name)
         value = ir.Value(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.manifest import GateResult
@@ -13,6 +12,7 @@ from visionbridge.export.graphs.files import cpu_backend
 from visionbridge.progress import task, track
 from visionbridge.runtime import Bridge, Encoder
 from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.synthetic import scene
 
 # Every answer's logits are kept until the search ends.
@@ -51,7 +51,7 @@ class AnswerGate:
                 self._scorer.score(reference, features[reference.question], tally)
         return self._scorer.gates(tally, tower.precision, tower.simulated)[0]
 
-    def _encode(self, encoder: Encoder, image: Path) -> dict[str, Any]:
+    def _encode(self, encoder: Encoder, image: Path) -> dict[str, ImageFeatures]:
         """The image's features for each question.
 
         The embeddings are the same for all, unless the tower reads the prompt.

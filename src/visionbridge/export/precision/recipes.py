@@ -84,5 +84,5 @@ def choose_recipe(seen: Activations, weight: np.ndarray, format: Format) -> Reci
 
 
 def _floored(sizes: np.ndarray) -> np.ndarray:
-    """A channel that was near zero in calibration may not be on the next image, so it is not magnified without bound."""
+    """A channel that was near zero in calibration may not be on the next image, so its magnification is bounded."""
     return np.maximum(sizes, max(float(np.median(sizes)) / 4, float(sizes.max()) / 1e3, 1e-12))

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 from PIL import Image
-from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer
+from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
 
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.errors import VisionBridgeError
@@ -16,12 +16,12 @@ _BORROW = "Borrow that of the model it was tuned from, with --processor-from ID_
 
 
 def load_processor(
-    config: Any,
+    config: PreTrainedConfig,
     defaults: Mapping[str, Any],
     model: Checkpoint | None,
     adapter: Checkpoint | None = None,
     borrowed: Checkpoint | None = None,
-) -> Any:
+) -> ProcessorMixin:
     """The borrowed processor, or the model's with any parts that were saved beside the adapter in training.
 
     The tokenizer is that of the last fine-tune to save one, since it may have added tokens. `defaults` are settings
@@ -91,14 +91,14 @@ def _unknown_image_class(folder: Checkpoint) -> str | None:
     return None if known else str(name)
 
 
-def _usual_class(config: Any) -> str:
+def _usual_class(config: PreTrainedConfig) -> str:
     if type(config) not in transformers.IMAGE_PROCESSOR_MAPPING:
         return _BORROW
     usual = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]["torchvision"].__name__
     return f"Change image_processor_type to {usual} in its processor's JSON file, or pass --processor-from."
 
 
-def _settings(processor: Any, folder: Checkpoint) -> dict[str, Any]:
+def _settings(processor: ProcessorMixin, folder: Checkpoint) -> dict[str, Any]:
     """The arguments of this class of processor that the folder has, but for its parts."""
     with folder.reading("the processor"):
         saved = processor.get_processor_dict(folder.location, revision=folder.revision)[0]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torchvision
 from PIL import Image
-from transformers import LlavaImageProcessor
+from transformers import BaseImageProcessor, LlavaImageProcessor, ProcessorMixin
 
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.geometry import FixedSize, Geometry
@@ -37,7 +37,7 @@ class Normalization:
     shift: np.ndarray
 
     @classmethod
-    def of(cls, images: Any) -> "Normalization":
+    def of(cls, images: BaseImageProcessor) -> "Normalization":
         if hasattr(images, "data_config"):  # timm's
             factor, mean, std = 1 / 255, images.data_config["mean"], images.data_config["std"]
         else:
@@ -66,12 +66,12 @@ def has_lanczos() -> bool:
     return tuple(map(int, torchvision.__version__.split(".")[:2])) >= (0, 27)
 
 
-def settings_of(images: Any) -> dict[str, Any]:
+def settings_of(images: BaseImageProcessor) -> dict[str, Any]:
     """The arguments that make an image processor like this one."""
     return {name: value for name, value in images.to_dict().items() if not name.endswith(("_type", "_class"))}
 
 
-def with_overrides(processor: Any, overrides: Mapping[str, object]) -> Any:
+def with_overrides(processor: ProcessorMixin, overrides: Mapping[str, object]) -> ProcessorMixin:
     """A copy of the processor whose image processor has these settings. `size.longest_edge` names part of one."""
     if not overrides:
         return processor
@@ -108,14 +108,14 @@ def unsupported(setting: str, value: object) -> VisionBridgeError:
     return VisionBridgeError(f"The image processor's setting {setting}={value!r} is not supported.")
 
 
-def require_settings(processor: Any, **wanted: object) -> None:
+def require_settings(processor: ProcessorMixin | BaseImageProcessor, **wanted: object) -> None:
     for name, value in wanted.items():
         found = getattr(processor, name, None)
         if (bool(found) if isinstance(value, bool) else found) != value:
             raise VisionBridgeError(f"The processor's setting {name}={found!r} is not supported: it must be {value!r}.")
 
 
-def mean_colour(images: Any) -> tuple[int, int, int]:
+def mean_colour(images: BaseImageProcessor) -> tuple[int, int, int]:
     red, green, blue = (int(mean * 255) for mean in images.image_mean)
     return red, green, blue
 
@@ -127,13 +127,13 @@ def size_of(setting: Any) -> dict[str, int]:
     return size
 
 
-def filter_of(images: Any) -> Filter:
+def filter_of(images: BaseImageProcessor) -> Filter:
     if images.resample not in _FILTERS:
         raise unsupported("resample", images.resample)
     return _FILTERS[images.resample]
 
 
-def fixed_size(images: Any) -> FixedSize:
+def fixed_size(images: BaseImageProcessor) -> FixedSize:
     """The rule of CLIP's, SigLIP's, ViT's and LLaVA's processors."""
     size = size_of(images.size)
     if not images.do_resize:
@@ -166,7 +166,7 @@ def _pillow_resizes_tall_first() -> bool:
     return tall.resize((20, 60)) == tall.resize((40, 60)).resize((20, 60))
 
 
-def timm_rule(images: Any) -> FixedSize:
+def timm_rule(images: BaseImageProcessor) -> FixedSize:
     """The rule of timm's transforms for evaluation."""
     settings = images.data_config
     (_, height, width), mode = settings["input_size"], settings.get("crop_mode") or "center"

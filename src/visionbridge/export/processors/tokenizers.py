@@ -1,7 +1,8 @@
 """Writes the tokenizers into a bundle."""
 
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from visionbridge.bundle.text import NO_TOKEN, Instruction, Text
 from visionbridge.errors import VisionBridgeError
@@ -10,7 +11,7 @@ from visionbridge.export.sources.base import Language, Reader
 _CHAT_TEMPLATE = "chat_template.jinja"
 
 
-def token_id(tokenizer: Any, token: str) -> int | None:
+def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int | None:
     """None unless the text is always one token."""
     ids = tokenizer.encode(token * 2, add_special_tokens=False)
     return ids[0] if len(ids) == 2 and ids[0] == ids[1] != tokenizer.unk_token_id else None
@@ -43,7 +44,7 @@ def write_reader(reader: Reader, folder: Path) -> Instruction:
     return Instruction(_write(reader.tokenizer, folder / "instruction_tokenizer.json"), reader.longest)
 
 
-def _write(tokenizer: Any, path: Path) -> str:
+def _write(tokenizer: PreTrainedTokenizerBase, path: Path) -> str:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise VisionBridgeError(f"A {type(tokenizer).__name__} has no tokenizer.json, which the runtime needs.")
     path.write_text(tokenizer.backend_tokenizer.to_str(), "utf-8")

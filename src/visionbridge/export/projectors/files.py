@@ -30,7 +30,16 @@ def is_our_projector(path: Path) -> bool:
 
 
 def save_projector(projector: nn.Module, path: PathLike, notes: Mapping[str, object] | None = None) -> None:
-    """As safetensors. `notes` say what it was trained between."""
+    """Write a projector as safetensors.
+
+    Args:
+        projector: One of the four kinds, or a module with the same weights, such as LLaVA's `nn.Sequential`.
+        path: The file to write.
+        notes: What it was trained between, which is kept as JSON in the file's metadata.
+
+    Raises:
+        VisionBridgeError: The file cannot be written.
+    """
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in projector.state_dict().items()}
     notes = dict(notes or {})
     if not isinstance(projector, Projector):  # one of ours keeps any activation but GELU among its weights
@@ -49,9 +58,18 @@ def own_name(key: str) -> str:
 
 
 def load_projector(path: PathLike, activation: str | None = None, otherwise: str | None = None) -> Projector:
-    """From safetensors, or from a pickle of tensors alone.
+    """Read a projector, whose kind and sizes follow from its weights.
 
-    An MLP whose files do not say what its activation is needs `activation`, or else takes `otherwise`.
+    Args:
+        path: A safetensors file, or a pickle of tensors alone.
+        activation: An MLP's activation, which is needed if its files do not say.
+        otherwise: The activation to assume if neither `activation` nor the files say.
+
+    Returns:
+        The projector, in evaluation mode.
+
+    Raises:
+        VisionBridgeError: The file is not exactly one projector's weights, or an MLP's activation is not known.
     """
     weights = read_weights(path := Path(path))
     keys = {own_name(key): key for key in weights}

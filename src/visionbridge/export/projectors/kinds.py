@@ -18,6 +18,17 @@ _HEAD_WIDTH = 64
 
 
 class Projector(nn.Module):
+    """The base of the four kinds, from `[batch, tokens, vision_dim]` to `[batch, tokens or queries, llm_dim]`.
+
+    Args:
+        vision_dim: The width of the encoder's features.
+        llm_dim: The width of the LLM's embeddings.
+        sizes: A subclass's other sizes, which are only checked.
+
+    Raises:
+        VisionBridgeError: A size is under 1.
+    """
+
     vision_dim: int
     llm_dim: int
     queries: int | None = None
@@ -48,7 +59,19 @@ class Projector(nn.Module):
 
 
 class MLP(Projector):
-    """`depth` linear layers, numbered as in LLaVA's `nn.Sequential`. `hidden` is one width, or each inner one."""
+    """Linear layers with an activation between them, numbered as in LLaVA's `nn.Sequential`.
+
+    Args:
+        vision_dim: The width of the encoder's features.
+        llm_dim: The width of the LLM's embeddings.
+        depth: The number of linear layers.
+        hidden: One width for all inner layers, or a list with each one's. By default `llm_dim`.
+        activation: One of transformers' names, such as `gelu` or `silu`.
+        bias: Whether the layers have biases.
+
+    Raises:
+        VisionBridgeError: A size is under 1, or the activation is unknown.
+    """
 
     def __init__(
         self,
@@ -79,6 +102,17 @@ class MLP(Projector):
 
 
 class Linear(Projector):
+    """One linear layer, applied to each token.
+
+    Args:
+        vision_dim: The width of the encoder's features.
+        llm_dim: The width of the LLM's embeddings.
+        bias: Whether it has a bias.
+
+    Raises:
+        VisionBridgeError: A size is under 1.
+    """
+
     def __init__(self, vision_dim: int, llm_dim: int, bias: bool = True) -> None:
         super().__init__(vision_dim, llm_dim)
         layer = MLP(vision_dim, llm_dim, 1, bias=bias).get_submodule("0")
@@ -89,7 +123,20 @@ class Linear(Projector):
 
 
 class QFormer(Projector):
-    """BLIP-2's layers: learned queries attend to each other and, in every `cross_every` layers, to the tokens."""
+    """BLIP-2's layers: learned queries attend to each other and to the encoder's tokens.
+
+    Args:
+        vision_dim: The width of the encoder's features.
+        llm_dim: The width of the LLM's embeddings.
+        queries: The number of embeddings that it gives for an image.
+        depth: The number of layers.
+        width: The width of its layers.
+        heads: The number of attention heads. By default, one for each 64 of `width`.
+        cross_every: One layer in this many attends to the encoder's tokens.
+
+    Raises:
+        VisionBridgeError: A size is under 1, or `heads` does not divide `width`.
+    """
 
     def __init__(
         self,
@@ -126,7 +173,19 @@ class QFormer(Projector):
 
 
 class Perceiver(Projector):
-    """Idefics2's resampler layers: learned latents attend to the tokens and to themselves at once."""
+    """Idefics2's resampler layers: learned latents attend to the tokens and to themselves at once.
+
+    Args:
+        vision_dim: The width of the encoder's features.
+        llm_dim: The width of the LLM's embeddings.
+        queries: The number of embeddings that it gives for an image.
+        depth: The number of layers.
+        width: The width of its layers.
+        heads: The number of attention heads. By default, one for each 64 of `width`.
+
+    Raises:
+        VisionBridgeError: A size is under 1, or `heads` does not divide `width`.
+    """
 
     def __init__(
         self,

@@ -1,10 +1,10 @@
 """What an export works on, whether it came from a checkpoint or from the user's own modules."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from visionbridge.bundle import manifest
 from visionbridge.bundle.manifest import Source
@@ -38,12 +38,12 @@ class PixelTower(nn.Module):
 class Language:
     """How images enter the prompt."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     placeholder: str
     layout: Layout
     chat_template: str | dict[str, str] | None = None
     """Of several, the one named `default` is used."""
-    processor: Any = None
+    processor: ProcessorMixin | None = None
     """If there is one, its ids are what ours are gated on."""
     embedding: EmbeddingSample | None = None
     embedding_scale: float = 1.0
@@ -54,7 +54,7 @@ class Language:
 class Reader:
     """The part of a tower that reads the prompt."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     longest: int
 
 

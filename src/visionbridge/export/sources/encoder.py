@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import BaseImageProcessor, PreTrainedModel
 
 from visionbridge.checkpoints import partial_loading
 from visionbridge.checkpoints.locating import Checkpoint
@@ -34,7 +35,7 @@ class VisionEncoder:
     """Normalised `[batch, 3, height, width]` to `[batch, tokens, width]`."""
     features: Callable[[Tensor], Tensor]
     """The same, from the model's own `forward`."""
-    processor: Any
+    processor: BaseImageProcessor
     geometry: FixedSize
     tokens: int
     width: int
@@ -44,7 +45,7 @@ class VisionEncoder:
 class HiddenState(nn.Module):
     """`hidden_states[index]`, as LLaVA takes it, with the layers after it dropped."""
 
-    def __init__(self, model: Any, layer: int, class_token: bool, patches: int) -> None:
+    def __init__(self, model: PreTrainedModel, layer: int, class_token: bool, patches: int) -> None:
         super().__init__()
         layers = next(part for part in model.modules() if isinstance(part, nn.ModuleList))
         (depth,) = state_indices(layer, len(layers))
@@ -78,7 +79,7 @@ class TimmState(nn.Module):
         return _tokens(found[1] if self.options else patches[:, :0], patches, self.class_token)
 
 
-def _hidden_state(model: Any, layer: int, class_token: bool, patches: int, pixels: Tensor) -> Tensor:
+def _hidden_state(model: PreTrainedModel, layer: int, class_token: bool, patches: int, pixels: Tensor) -> Tensor:
     hidden = model(pixel_values=pixels, output_hidden_states=True).hidden_states[layer]
     return _tokens(hidden[:, :-patches], hidden[:, -patches:], class_token)
 
@@ -128,7 +129,7 @@ def load_encoder(
     return VisionEncoder(module, features, images, geometry, tokens, width, kind != "blip-2"), model
 
 
-def _processor(checkpoint: Checkpoint, kind: str, overrides: Mapping[str, object]) -> Any:
+def _processor(checkpoint: Checkpoint, kind: str, overrides: Mapping[str, object]) -> BaseImageProcessor:
     images = checkpoint.load(transformers.AutoImageProcessor, "the image processor")
     if overrides and kind == "timm_wrapper":
         raise VisionBridgeError("A timm encoder's preprocessing comes from its config, and cannot be overridden.")

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from torch import nn
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Origin, Source
@@ -28,11 +29,14 @@ from visionbridge.export.sources.modules import modules_source
 from visionbridge.progress import task
 from visionbridge.runtime.media.synthetic import scene
 
+SourceModel: TypeAlias = PathLike | PreTrainedModel | tuple[nn.Module, nn.Module]
+"""A hub id, a folder, a loaded model, or the encoder and the projector that `export_modules` was given."""
+
 
 def export_model(
-    model_or_id: Any,
+    model_or_id: PathLike | Checkpoint | PreTrainedModel,
     out: PathLike,
-    processor: Any = None,
+    processor: PathLike | ProcessorMixin | None = None,
     precision: str | Sequence[str] = ("fp16",),
     calibration: PathLike | None = None,
     *,
@@ -44,12 +48,29 @@ def export_model(
     engine: bool = True,
     force: bool = False,
 ) -> Bundle:
-    """Export the tower of a hub id, a folder or a loaded model to the bundle `out`, and prove parity.
+    """Export the tower of a transformers vision-language model to a bundle, and check it against PyTorch.
 
-    FP32 is always exported, beside each `precision`. `processor` is used instead of the checkpoint's: a loaded one, or
-    the hub id or folder to borrow one from. `processor_overrides` changes settings of its image processor. `adapter`
-    is a PEFT adapter to merge. With `answers`, the LLM is loaded, and INT8 and FP8 are judged by its answers.
-    A loaded model is not changed.
+    Args:
+        model_or_id: A hub id, a folder, or a loaded model, which is not changed.
+        out: The bundle's folder.
+        processor: Used instead of the checkpoint's: a loaded processor, or the hub id or folder to borrow one from.
+        precision: Any of `fp16`, `bf16`, `int8` and `fp8`. FP32 is always exported too.
+        calibration: A folder of typical images, which INT8 and FP8 need.
+        processor_overrides: Settings of the image processor to change, such as `{"size.longest_edge": 1024}`.
+        adapter: The hub id or folder of a PEFT adapter to merge.
+        answers: Load the LLM, and judge INT8 and FP8 by its answers.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Let a checkpoint run its own code.
+        engine: Build a TensorRT engine for each precision, where this machine can.
+        force: Replace a bundle that is already at `out`.
+
+    Returns:
+        The bundle that was written.
+
+    Raises:
+        GateError: A result differs from PyTorch's by more than its gate allows.
+        VisionBridgeError: The model cannot be found or is not supported, an option is wrong, or `out` cannot be
+            written.
     """
     model, tuned = model_or_id, None if adapter is None else Checkpoint.find(adapter, kind="adapter")
     if isinstance(model, str | os.PathLike):
@@ -82,7 +103,10 @@ def _base_of(adapter: Checkpoint) -> Checkpoint:
 
 
 def load_model_source(
-    model: Any, processor: Any, overrides: Mapping[str, object], adapter: Checkpoint | None = None
+    model: Any,
+    processor: Any,
+    overrides: Mapping[str, object],
+    adapter: Checkpoint | None = None,
 ) -> TowerSource:
     """`model` is a `Checkpoint` or a loaded model. So is `processor`, unless it is None for the model's own."""
     stored = isinstance(model, Checkpoint)
@@ -146,7 +170,13 @@ def load_model_source(
     return source
 
 
-def _processor(model: Any, config: Any, family: Family, given: Any, adapter: Checkpoint | None) -> Any:
+def _processor(
+    model: Checkpoint | PreTrainedModel,
+    config: PreTrainedConfig,
+    family: Family,
+    given: Checkpoint | ProcessorMixin | None,
+    adapter: Checkpoint | None,
+) -> ProcessorMixin:
     if given is not None and not isinstance(given, Checkpoint):
         if not (hasattr(given, "image_processor") and hasattr(given, "tokenizer")):
             raise VisionBridgeError(
@@ -158,7 +188,7 @@ def _processor(model: Any, config: Any, family: Family, given: Any, adapter: Che
     return load_processor(config, family.processor_defaults(config), model, adapter, given)
 
 
-def _check_placeholder(processor: Any, placeholder: str, config: Any) -> None:
+def _check_placeholder(processor: ProcessorMixin, placeholder: str, config: PreTrainedConfig) -> None:
     ours, expected = token_id(processor.tokenizer, placeholder), getattr(config, "image_token_id", None)
     if expected not in (None, ours):
         raise VisionBridgeError(
@@ -169,14 +199,13 @@ def _check_placeholder(processor: Any, placeholder: str, config: Any) -> None:
 
 def load_source(
     bundle: Bundle,
-    model: Any = None,
-    processor: Any = None,
+    model: SourceModel | None = None,
+    processor: PathLike | ProcessorMixin | BaseImageProcessor | None = None,
     trust_remote_code: bool = False,
     given: Mapping[str, PathLike] | None = None,
 ) -> TowerSource:
     """The PyTorch tower that a bundle was exported from.
 
-    `model` is a hub id, a folder, a loaded model, or the pair of modules that `export_modules` was given.
     `given` names any `encoder`, `projector`, `adapter` or `processor` that is not where it was.
     """
     provenance, given = bundle.manifest.source, given or {}
@@ -191,13 +220,31 @@ def load_source(
     if model is None or isinstance(model, str | os.PathLike):
         model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
     if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*provenance.parts, *given}):
-        lender = processor or given.get("processor")
-        processor = Checkpoint.of(bundle, lender, "--processor-from", trust_remote_code, "processor")
+        borrowed = processor or given.get("processor")
+        processor = Checkpoint.of(bundle, borrowed, "--processor-from", trust_remote_code, "processor")
     return load_model_source(
         model, processor, provenance.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
     )
 
 
-def load_tower_module(bundle: PathLike, model: Any = None, processor: Any = None) -> nn.Module:
-    """The module that was traced into a bundle: the graph's inputs to `[batch, tokens, hidden]`."""
+def load_tower_module(
+    bundle: PathLike,
+    model: SourceModel | None = None,
+    processor: PathLike | ProcessorMixin | BaseImageProcessor | None = None,
+) -> nn.Module:
+    """Load the PyTorch module that was traced into a bundle.
+
+    Args:
+        bundle: The bundle's folder.
+        model: The source, if the bundle cannot find it: a hub id, a folder, a loaded model, or the `(encoder,
+            projector)` that `export_modules` was given.
+        processor: Its processor, if that is not the checkpoint's own.
+
+    Returns:
+        A float32 module from the graph's inputs to `[batch, tokens, hidden]`.
+
+    Raises:
+        NoSourceError: The source cannot be found, and `model` does not name it.
+        VisionBridgeError: The bundle or the source cannot be loaded.
+    """
     return load_source(Bundle.open(bundle), model, processor).module

@@ -2,11 +2,10 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 from PIL import Image
 from torch import Tensor, nn
-from transformers import ViTImageProcessor
+from transformers import BaseImageProcessor, PreTrainedTokenizerBase, ProcessorMixin, ViTImageProcessor
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Source
@@ -42,22 +41,41 @@ def export_modules(
     encoder: nn.Module,
     projector: nn.Module,
     out: PathLike,
-    processor: Any = None,
+    processor: BaseImageProcessor | ProcessorMixin | None = None,
     precision: str | Sequence[str] = ("fp16",),
     calibration: PathLike | None = None,
     *,
     image_size: int | Size | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     placeholder: str = "<image>",
     engine: bool = True,
     force: bool = False,
 ) -> Bundle:
-    """Export `projector(encoder(pixels))`, from `[batch, 3, height, width]` to `[batch, tokens, hidden]`.
+    """Export `projector(encoder(pixels))` to a bundle, and check it against PyTorch. The modules are not changed.
 
-    Say how images are prepared with a transformers image processor, or with `image_size` (width, height), `mean` and
-    `std`, for a bicubic resize. With a transformers `tokenizer`, the bundle can make prompts too.
+    Args:
+        encoder: Takes normalised `[batch, 3, height, width]`. If it returns several things, the first is used.
+        projector: Takes the encoder's result, and returns `[batch, tokens, hidden]`.
+        out: The bundle's folder.
+        processor: A transformers image processor. Without one, give `image_size`, `mean` and `std`.
+        precision: Any of `fp16`, `bf16`, `int8` and `fp8`. FP32 is always exported too.
+        calibration: A folder of typical images, which INT8 and FP8 need.
+        image_size: One edge or `(width, height)`, for a bicubic resize.
+        mean: Subtracted from pixels in the range 0 to 1: one number, or one for each channel.
+        std: What they are then divided by.
+        tokenizer: The LLM's tokenizer, with which the bundle can make prompts.
+        placeholder: The token that stands for an image in a prompt.
+        engine: Build a TensorRT engine for each precision, where this machine can.
+        force: Replace a bundle that is already at `out`.
+
+    Returns:
+        The bundle that was written.
+
+    Raises:
+        GateError: A result differs from PyTorch's by more than its gate allows.
+        VisionBridgeError: The modules cannot be traced, an option is wrong, or `out` cannot be written.
     """
     source = modules_source(encoder, projector, processor, image_size, mean, std, _language(tokenizer, placeholder))
     return export(lambda: source, out, precision, calibration, engine, force)
@@ -66,7 +84,7 @@ def export_modules(
 def modules_source(
     encoder: nn.Module,
     projector: nn.Module,
-    processor: Any,
+    processor: BaseImageProcessor | ProcessorMixin | None,
     image_size: int | Size | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -96,14 +114,30 @@ def export_projector(
     precision: str | Sequence[str] = ("fp16",),
     calibration: PathLike | None = None,
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     placeholder: str = "<image>",
     engine: bool = True,
     force: bool = False,
 ) -> Bundle:
-    """Export a projector alone, from `[batch, tokens, vision_dim]` to `[batch, tokens, llm_dim]`, both axes dynamic.
+    """Export a projector alone to a bundle, with dynamic batch and token axes, and check it against PyTorch.
 
-    `vision_dim` is needed for a module that does not have it. `calibration` is a file or a folder of typical features.
+    Args:
+        projector: From `[batch, tokens, vision_dim]` to `[batch, tokens or queries, llm_dim]`. It is not changed.
+        out: The bundle's folder.
+        vision_dim: The width of its input, if the module has no attribute of that name.
+        precision: Any of `fp16`, `bf16`, `int8` and `fp8`. FP32 is always exported too.
+        calibration: A `.npy` file of typical features, or a folder of them, which INT8 and FP8 need.
+        tokenizer: The LLM's tokenizer, with which the bundle can make prompts.
+        placeholder: The token that stands for an image in a prompt.
+        engine: Build a TensorRT engine for each precision, where this machine can.
+        force: Replace a bundle that is already at `out`.
+
+    Returns:
+        The bundle that was written.
+
+    Raises:
+        GateError: A result differs from PyTorch's by more than its gate allows.
+        VisionBridgeError: The module cannot be traced, an option is wrong, or `out` cannot be written.
     """
     if not isinstance(vision_dim := vision_dim or getattr(projector, "vision_dim", None), int):
         raise VisionBridgeError("Pass `vision_dim`, the width of the features that the projector takes.")
@@ -112,5 +146,5 @@ def export_projector(
     return export(lambda: source, out, precision, calibration, engine, force)
 
 
-def _language(tokenizer: Any, placeholder: str) -> Language | None:
+def _language(tokenizer: PreTrainedTokenizerBase | None, placeholder: str) -> Language | None:
     return None if tokenizer is None else Language(tokenizer, placeholder, Layout(), tokenizer.chat_template)

@@ -59,11 +59,35 @@ def export_parts(
     engine: bool = True,
     force: bool = False,
 ) -> Bundle:
-    """Export a projector's file, after `encoder` or alone. `encoder`, `llm` and `adapter` are hub ids or folders.
+    """Export a separate encoder and projector to a bundle, and check it against PyTorch.
 
     A setting that is not given is read from a file that `align` wrote, or from LLaVA's config.json beside the file.
     Where neither says, the features are those of layer -2 without the class token, and images are not padded.
-    With `answers`, the LLM is loaded, and INT8 and FP8 are judged by its answers.
+
+    Args:
+        encoder: A hub id or a folder, or None to export the projector alone.
+        projector: The projector's file of weights.
+        llm: A hub id or a folder, or None for a bundle that makes no prompts.
+        out: The bundle's folder.
+        precision: Any of `fp16`, `bf16`, `int8` and `fp8`. FP32 is always exported too.
+        calibration: Typical images or, for a projector alone, features. INT8 and FP8 need it.
+        feature_layer: The index of the encoder's hidden state that the projector reads.
+        class_token: Whether the projector reads the class token too.
+        activation: An MLP projector's activation, such as `gelu`.
+        adapter: The hub id or folder of a PEFT adapter to merge.
+        answers: Load the LLM, and judge INT8 and FP8 by its answers.
+        processor_overrides: Settings of the image processor to change, such as `{"size.longest_edge": 1024}`.
+        trust_remote_code: Let a checkpoint run its own code.
+        engine: Build a TensorRT engine for each precision, where this machine can.
+        force: Replace a bundle that is already at `out`.
+
+    Returns:
+        The bundle that was written.
+
+    Raises:
+        GateError: A result differs from PyTorch's by more than its gate allows.
+        VisionBridgeError: A part cannot be loaded, the widths differ, a setting contradicts the projector's file, or
+            `out` cannot be written.
     """
     chosen = {"feature_layer": feature_layer, "class_token": class_token, "activation": activation}
     settings = {name: value for name, value in chosen.items() if value is not None}

@@ -28,12 +28,27 @@ def build_engine(
     device: int = 0,
     max_memory: float = DEFAULT_MAX_MEMORY,
 ) -> Engine:
-    """Add a TensorRT engine to a bundle. One that runs here and fails its probes is not added.
+    """Build a TensorRT engine, and add it to a bundle.
 
-    `target` is a compute capability such as `sm89`, or `portable`. It defaults to GPU `device`, if there is one.
-    `max_batch` and `max_tokens` bound one batch in tiles and in image tokens. An engine whose batch needs more than
-    `max_memory` GiB to work in is refused. If its attention cannot be fused and no bound is given, the bounds are
-    lowered until it fits.
+    If its attention cannot be fused and neither limit is given, the limits are lowered until it fits `max_memory`.
+
+    Args:
+        bundle: The bundle's folder.
+        precision: The variant to build.
+        target: A compute capability such as `sm89`, or `portable`. By default that of GPU `device`, if there is one.
+        max_batch: The most tiles or pictures in one batch.
+        max_tokens: The same limit in image tokens.
+        device: The GPU's index.
+        max_memory: The most GiB that one batch may need to work in.
+
+    Returns:
+        The manifest's record of the engine.
+
+    Raises:
+        UnavailableError: There is no TensorRT that can build here.
+        GateError: The engine runs here and fails its probes, so it is not added.
+        VisionBridgeError: The bundle is read-only or lacks the variant, the build fails, or the engine needs more than
+            `max_memory`.
     """
     opened, wanted = Bundle.open(bundle), parse_precision(precision)
     if not os.access(opened.folder, os.W_OK):
