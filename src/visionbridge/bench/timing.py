@@ -1,11 +1,10 @@
-"""Times contenders in turns, so that a drift in the machine's speed falls on all of them alike."""
+"""Times candidates in turns, so that a drift in the machine's speed falls on all of them alike."""
 
 import io
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -28,14 +27,17 @@ class Timing:
         return cls(statistics.median(samples), min(samples), max(samples), len(samples))
 
 
-def race(
-    title: str, contenders: Mapping[str, Callable[[], Any]], rounds: int, seconds: float = 0, most: int = 200
+def time_in_turns(
+    title: str, candidates: Mapping[str, Callable[[], object]], rounds: int, seconds: float = 0, most: int = 200
 ) -> dict[str, Timing]:
-    """Each runs `rounds` times, and then until it has had `seconds`. Each must be warm, and wait for its own result."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    with task(f"Timing {title}", rounds * len(contenders)) as advance:
+    """Run each candidate `rounds` times, and then until it has run for `seconds` in all.
+
+    Each must be warmed up, and wait for its own result.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    with task(f"Timing {title}", rounds * len(candidates)) as advance:
         for turn in range(max(most, rounds)):
-            for name, run in contenders.items():
+            for name, run in candidates.items():
                 if turn < rounds or sum(samples[name]) < seconds:
                     start = time.perf_counter()
                     run()

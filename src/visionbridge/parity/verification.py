@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -27,9 +27,15 @@ from visionbridge.runtime.media.folders import find_images
 from visionbridge.runtime.media.images import ImageInput, listed
 from visionbridge.runtime.media.synthetic import scene
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, ProcessorMixin
+
+    from visionbridge.export.sources.base import TowerSource
+    from visionbridge.export.sources.models import SourceModel
+
 # By the name that each is imported under.
 _PACKAGES = "torch", "transformers", "peft", "timm", "onnxruntime", "tensorrt", "tensorrt_rtx"
-_DRAWN_SIZES = (800, 600), (427, 1280), (1931, 97)
+_SYNTHETIC_SIZES = (800, 600), (427, 1280), (1931, 97)
 
 
 def verify(
@@ -39,8 +45,8 @@ def verify(
     precision: str | Sequence[str] = "auto",
     answers: bool = False,
     *,
-    model: Any = None,
-    processor: Any = None,
+    model: "SourceModel | None" = None,
+    processor: "PathLike | ProcessorMixin | BaseImageProcessor | None" = None,
     llm: PathLike | None = None,
     parts: Mapping[str, PathLike] | None = None,
     questions: Sequence[str] = QUESTIONS,
@@ -51,13 +57,33 @@ def verify(
     device: int = 0,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Compare a bundle with PyTorch on `images`: files, folders or anything that `encode` takes.
+    """Compare a bundle with its source in PyTorch.
 
-    A failed gate is not an error: see `Report.passed` and `Report.check`. `precision` may name several, or be `all`.
-    `model` is the source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
-    With no images, synthetic ones are used. A missing source or PyTorch is an error, unless `probes_only` is set.
-    `parts` says where an `encoder`, `projector`, `adapter` or borrowed `processor` now is. Answers are followed up to
-    `max_new_tokens`. `page` is an HTML file to write.
+    Args:
+        bundle: The bundle's folder.
+        images: Files, folders or anything that `encode` takes. By default, three synthetic images.
+        backend: As in `Encoder.load`.
+        precision: One or several, or `all`. A CPU simulates those that it cannot run.
+        answers: Compare the LLM's answers too, on every tile.
+        model: The source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
+        processor: The source's processor, if that is not the checkpoint's own.
+        llm: The language model's hub id or folder, if the bundle cannot find it.
+        parts: Where an `encoder`, `projector`, `adapter` or borrowed `processor` now is.
+        questions: What the LLM is asked about each image.
+        max_new_tokens: How far an answer is followed.
+        all_tiles: Compare embeddings on every tile, not on three of each image.
+        probes_only: Check only the embeddings stored in the bundle, which needs neither the source nor PyTorch.
+        page: An HTML file to write the report to.
+        device: The GPU's index.
+        trust_remote_code: Let a checkpoint run its own code.
+
+    Returns:
+        Every gate's result. A failed gate is not an error: see `Report.passed` and `Report.check`.
+
+    Raises:
+        NoSourceError: The source cannot be found, and is not named.
+        UnavailableError: PyTorch or the backend is missing.
+        VisionBridgeError: The bundle is damaged, or an image or an option is bad.
     """
     opened = Bundle.open(bundle)
     asked = images is not None or answers or model is not None or bool(parts)
@@ -74,21 +100,21 @@ def verify(
     towers = [open_tower(opened, backend, name, device) for name in _precisions(opened, precision)]
     variants = [VariantResult(tower.name, tower.precision, tower.description, []) for tower in towers]
     report = Report(opened.folder.name, "", variants, [], producer=opened.manifest.producer)
-    report.sha256, source = describe_file(opened.folder / MANIFEST).sha256, opened.manifest.source
+    report.sha256, provenance = describe_file(opened.folder / MANIFEST).sha256, opened.manifest.source
 
     with nullcontext() if page is None else replacing(page) as partial:
         if probes_only or opened.manifest.geometry is None:
             report.probes_only = True
             report.notes.append("Only the probes were checked, against the embeddings that PyTorch gave at export.")
         else:
-            subject = _source(opened, model, processor, trust_remote_code, parts)
+            source = _load_source(opened, model, processor, trust_remote_code, parts)
             from visionbridge.parity.comparison import Comparison
 
             # What was loaded, which the user may have named in place of what the bundle came from.
-            loaded = subject.source
-            source = loaded if loaded.tower_modules else msgspec.structs.replace(source, parts=loaded.parts)
+            loaded = source.provenance
+            provenance = loaded if loaded.tower_modules else msgspec.structs.replace(provenance, parts=loaded.parts)
             comparison = Comparison(
-                opened, subject, towers, report, all_tiles or answers, keep_pictures=page is not None
+                opened, source, towers, report, all_tiles or answers, keep_pictures=page is not None
             )
             if answers:
                 llm = llm or (model if isinstance(model, str | os.PathLike) else None)
@@ -101,8 +127,8 @@ def verify(
             if failed := next((gate for gate in variant.gates if not gate.passed), None):
                 variant.fault = f"The first stage that fails is {failed.gate}: {'; '.join(failed.failures)}."
                 if " rows" in failed.gate:
-                    variant.fault += _culprit(variant)
-        report.source, report.revision, report.parts = source.name, source.revision, source.parts
+                    variant.fault += _where_it_diverges(variant)
+        report.source, report.revision, report.parts = provenance.name, provenance.revision, provenance.parts
         report.versions = _versions()
         if partial is not None:
             partial.write_text(render(report), "utf-8", "replace")
@@ -116,7 +142,9 @@ def _versions() -> dict[str, str]:
 
 def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, ImageInput]]:
     if images is None:
-        return [("synthetic, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_DRAWN_SIZES)]
+        return [
+            ("synthetic, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_SYNTHETIC_SIZES)
+        ]
     named: list[tuple[str, ImageInput]] = []
     for index, image in enumerate(listed(images)):
         if isinstance(image, str | os.PathLike):
@@ -147,7 +175,13 @@ def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Bac
     return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
 
 
-def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapping[str, PathLike] | None) -> Any:
+def _load_source(
+    bundle: Bundle,
+    model: "SourceModel | None",
+    processor: "PathLike | ProcessorMixin | BaseImageProcessor | None",
+    trust: bool,
+    parts: Mapping[str, PathLike] | None,
+) -> "TowerSource":
     instead = "To check only the embeddings that are stored in the bundle, pass --probes-only."
     if lacking := missing("export"):
         raise UnavailableError(
@@ -161,7 +195,7 @@ def _source(bundle: Bundle, model: Any, processor: Any, trust: bool, parts: Mapp
         raise NoSourceError(f"{error} {instead}") from error
 
 
-def _culprit(variant: VariantResult) -> str:
+def _where_it_diverges(variant: VariantResult) -> str:
     if first := next((layer for layer in variant.layers if layer.diverges), None):
         return f" It first diverges at {first.name}."
     if variant.layers and variant.backend != "cpu":

@@ -16,7 +16,7 @@ def logits_name(attention: ir.Node) -> str:
     return f"{attention.outputs[0].name}:logits"
 
 
-def survey(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
+def measure_peaks(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     """The largest magnitude of each float value over these batches, by name, weights included.
 
     Under `logits_name` is a bound on each attention's scores, which are not values of the graph.
@@ -48,5 +48,7 @@ def survey(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     model.graph.outputs[:] = list(watched.values())
 
     session = open_derived(editor.finish(), graph.parent)
-    seen = np.max([session.run(None, batch.feed(session)) for batch in track(inputs, "Surveying activations")], axis=0)
+    seen = np.max(
+        [session.run(None, batch.feed(session)) for batch in track(inputs, "Measuring activations' ranges")], axis=0
+    )
     return peaks | dict(zip(watched, seen.tolist(), strict=True))

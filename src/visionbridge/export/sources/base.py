@@ -1,10 +1,10 @@
 """What an export works on, whether it came from a checkpoint or from the user's own modules."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from visionbridge.bundle import manifest
 from visionbridge.bundle.manifest import Source
@@ -17,7 +17,7 @@ from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 
 
 class PixelTower(nn.Module):
-    """uint8 in, so that a quarter of the bytes cross the bus, and rows out."""
+    """Takes uint8 pixels, which are a quarter of float32's bytes to upload, normalises them, and runs the body."""
 
     scale: Tensor
     shift: Tensor
@@ -38,12 +38,12 @@ class PixelTower(nn.Module):
 class Language:
     """How images enter the prompt."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     placeholder: str
     layout: Layout
     chat_template: str | dict[str, str] | None = None
     """Of several, the one named `default` is used."""
-    processor: Any = None
+    processor: ProcessorMixin | None = None
     """If there is one, its ids are what ours are gated on."""
     embedding: EmbeddingSample | None = None
     embedding_scale: float = 1.0
@@ -54,13 +54,14 @@ class Language:
 class Reader:
     """The part of a tower that reads the prompt."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     longest: int
 
 
 @dataclass(frozen=True)
 class TowerSource:
-    source: Source
+    provenance: Source
+    """What the manifest records as its `source`."""
     body: nn.Module
     reference: Reference
     language: Language | None
@@ -89,7 +90,8 @@ class TowerSource:
 
 @dataclass(frozen=True)
 class ProjectorSource:
-    source: Source
+    provenance: Source
+    """What the manifest records as its `source`."""
     module: nn.Module
     """`[batch, tokens, width]` to `[batch, tokens or queries, hidden]`."""
     width: int
