@@ -12,10 +12,16 @@ from visionbridge.serving.service import Limits
 
 
 @contextmanager
-def serving(encoder, api_key=None, **limits):
+def serving(encoder, api_key=None, chat=None, **limits):
+    with hosting(http.create_app(encoder, Limits(**limits), api_key, chat)) as client:
+        yield client
+
+
+@contextmanager
+def hosting(app):
     with http.bind("127.0.0.1", 0, False) as listener:
         listener.listen()
-        server = uvicorn.Server(uvicorn.Config(http.create_app(encoder, Limits(**limits), api_key), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

@@ -19,8 +19,9 @@ _MODULES = {
     "heic": ["pillow_heif"],
     "client": ["httpx"],
     "timm": ["timm"],
+    "llama": ["llama_cpp"],
     "align": ["accelerate", "bs4"],
-    "serve": ["fastapi", "uvicorn", "python_multipart", "prometheus_client"],
+    "serve": ["fastapi", "uvicorn", "python_multipart", "prometheus_client", "httpx"],
     "ray": ["ray"],
     "device": ["polygraphy", "cupy", "onnx_ir"],
 }

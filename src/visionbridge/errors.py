@@ -21,6 +21,10 @@ class BudgetError(VisionBridgeError):
     """A sound image cannot be brought within `max_tokens`."""
 
 
+class ContextError(VisionBridgeError):
+    """A prompt leaves no room for an answer in the LLM's context."""
+
+
 class NoSourceError(VisionBridgeError):
     """The model that a bundle came from cannot be found without being named."""
 

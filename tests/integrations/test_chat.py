@@ -3,16 +3,17 @@
 import published
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from published import edit_json
 from support import pictures
 from tiny import MODELS
-from transformers import GenerationConfig
 
-from visionbridge import Encoder
-from visionbridge.bench import random_models
+from visionbridge import Bridge, Encoder
 from visionbridge.integrations import transformers as integration
-from visionbridge.integrations.turns import AnswerReader
 from visionbridge.parity import verify
+from visionbridge.runtime.prompting.answers import TextStream
+from visionbridge.runtime.prompting.templates import ChatTemplate
 
 IMAGES = pictures((120, 90))
 TABLE = "<row_1_col_1>R<row_1_col_2>U"
@@ -32,18 +33,28 @@ def test_the_first_token_is_there_once_whether_or_not_a_template_wrote_it(name, 
     assert counts == [1, 2]
 
 
-@pytest.mark.parametrize("stops", [None, 2, [2, 200]])
-def test_only_tokens_that_end_a_turn_are_dropped(stops, capsys):
-    words = random_models.tokenizer()
-    words.chat_template = TEMPLATE
-    reader = AnswerReader(words, GenerationConfig(eos_token_id=stops))
-    ids = words.encode(f"{TABLE}\n<end_of_utterance></s>", add_special_tokens=False)
-    assert (reader.text(ids), reader.is_whole(ids)) == (TABLE + "\n", stops is not None)
-    streamer = reader.streamer()
-    for part in [[1, 2]], *([id] for id in ids):
-        streamer.put(torch.tensor(part))
-    streamer.end()
-    assert capsys.readouterr().out == TABLE + "\n\n"
+@pytest.mark.parametrize("stops", [[], [2], [2, 200]])
+def test_only_tokens_that_end_a_turn_are_dropped(stops, tiled):
+    bridge = Bridge(tiled.bundle)
+    bridge.template = ChatTemplate(TEMPLATE, bridge.text, [], knows_images=True)
+    reader, ids = bridge.answer_reader(stops), bridge.tokenize(f"{TABLE}\n<end_of_utterance></s>")
+    assert reader.text(ids) == TABLE + "\n"
+    assert [reader.is_whole(ids[:length]) for length in (-2, -1, None)] == [False, True, True]
+    stream = reader.stream()
+    assert "".join(map(stream.add, ids)) == TABLE + "\n"
+
+
+@given(st.text("abé€😀 ", max_size=30), st.lists(st.text("abé😀", min_size=1, max_size=3), max_size=2))
+def test_streamed_text_is_the_whole_text_up_to_a_stop_string(text, stops):
+    data, pieces = text.encode(), []
+    stream = TextStream(lambda ids: bytes(ids).decode(errors="replace"), stops)
+    for index, byte in enumerate(data):
+        pieces.append(stream.add(byte, index == len(data) - 1))
+        if stream.has_stopped:
+            break
+    # The first stop string to be complete wins.
+    ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    assert ("".join(pieces), stream.has_stopped) == (text[: min(ends)[1]] if ends else text, bool(ends))
 
 
 @pytest.fixture

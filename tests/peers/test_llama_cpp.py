@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from chatting import asking, client_of
 from huggingface_hub import hf_hub_download
 from native import ROOT, assert_same_images, built, drive, request_for
+from server import serving
 from skimage import data
 from support import encoded
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -17,6 +20,7 @@ from visionbridge.export import export_model
 from visionbridge.integrations.llama_cpp import complete
 from visionbridge.runtime import load_image
 from visionbridge.runtime.requests import Options
+from visionbridge.serving.chat.settings import ChatSettings
 
 pytestmark = pytest.mark.peers
 SOURCE, LLAMA_CPP = "HuggingFaceTB/SmolVLM-256M-Instruct", ROOT / "build/peers/vendor/llama.cpp"
@@ -62,6 +66,34 @@ def test_one_llama_answers_each_prompt_as_transformers_does(smol, answer):
         assert result["choices"][0]["text"] == answer(text, images)
     with pytest.raises(VisionBridgeError, match="max_tokens="):
         complete(llama, encoder, COLOUR.replace("<image>", "<image>" * 4), encoder.encode([HOUSE] * 4))
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "transformers"])
+def test_the_openai_client_gets_transformers_answers_over_three_turns(smol, answer, engine):
+    processor, messages = AutoProcessor.from_pretrained(SOURCE), []
+    house, settings = load_image(HOUSE), ChatSettings(str(smol[1]) if engine == "llama.cpp" else SOURCE)
+    turns = [("What colour is the house?", [house]), ("What is this one?", [PAGE]), ("Which has more text?", [])]
+    with serving(Encoder.load(smol[0], "cpu"), chat=settings) as server:
+        create = partial(client_of(server).chat.completions.create, model=SOURCE, temperature=0, max_tokens=32)
+        for count, (question, images) in enumerate(turns, 1):
+            messages.append(asking(question, *images))
+            expected = answer(
+                processor.apply_chat_template(messages, add_generation_prompt=True), [house, PAGE][:count]
+            )
+            streamed = "".join(chunk.choices[0].delta.content or "" for chunk in create(messages=messages, stream=True))
+            assert streamed == create(messages=messages).choices[0].message.content == expected
+            messages.append({"role": "assistant", "content": expected})
+        # The same ids with another image must not get the last one's keys and values.
+        for image in house, PAGE.resize(house.size):
+            found = create(messages=[asking("Describe this.", image)]).choices[0].message.content
+            assert found == answer(COLOUR.replace("What colour is the house?", "Describe this."), [image])
+
+
+def test_chat_with_a_gguf_file_needs_no_torch(smol, answer):
+    script = "import sys; sys.modules['torch'] = None; from visionbridge.cli.app import main; main()"
+    arguments = "chat", smol[0], HOUSE, "--prompt", "What colour is the house?", "--llm", smol[1]
+    printed = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
+    assert printed == answer(COLOUR, [HOUSE]) + "\n"
 
 
 def test_the_python_example(smol, answer):

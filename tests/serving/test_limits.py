@@ -190,7 +190,7 @@ def test_a_deployment_with_no_key_answers_only_loopback(tiled, address, status):
     guarded = Service(Encoder.load(tiled.bundle, "cpu"), Limits(), None, loopback_only=True)
 
     async def ask():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(guarded, client=(address, 1))) as client:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(http.App(guarded), client=(address, 1))) as client:
             return await client.post("http://service/v1/encode", content=FILES[0])
 
     assert asyncio.run(ask()).status_code == status

@@ -15,9 +15,10 @@ from visionbridge.errors import VisionBridgeError
 from visionbridge.export.processors.tokenizers import write_language
 from visionbridge.export.projectors import Projector
 from visionbridge.export.sources.base import Language
-from visionbridge.integrations.transformers import chat_text
 from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.prompting.messages import one_turn, read_messages
 from visionbridge.runtime.prompting.prompts import Prompter
+from visionbridge.runtime.prompting.templates import ChatTemplate
 
 _IGNORED = -100
 
@@ -62,6 +63,8 @@ class Objective:
     def __init__(self, llm: PreTrainedModel, language: Language, scratch: Path) -> None:
         self._llm, self._tokenizer, self._text = llm, language.tokenizer, write_language(language, scratch)
         self._prompter = Prompter(self._text, (scratch / self._text.tokenizer).read_bytes())
+        source = self._text.chat_template and (scratch / self._text.chat_template).read_text("utf-8")
+        self._template = ChatTemplate(source, self._text, list(self._tokenizer.get_added_vocab()), knows_images=False)
 
     def __call__(self, embeddings: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, int]:
         """The summed loss of the answers' tokens, and their number. `embeddings` is `[batch, tokens, hidden]`."""
@@ -88,7 +91,7 @@ class Objective:
         return loss, int((labels != _IGNORED).sum())
 
     def _ids(self, caption: Caption, tokens: int) -> tuple[list[int], list[int]]:
-        text = chat_text(self._tokenizer, self._text, False, caption.question, 1)
+        text = self._template.render(read_messages(one_turn(caption.question, [None])))
         asked = self._prompter(text, [ImageFeatures(np.empty((tokens, 0)))], "left", None).input_ids[0].tolist()
         answer = self._tokenizer(caption.answer, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         answer += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]

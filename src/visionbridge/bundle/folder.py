@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from visionbridge.bundle.hub import HubFolder, is_on_hub
 from visionbridge.bundle.limits import with_earlier_limits
 from visionbridge.bundle.manifest import (
     FORMAT,
@@ -24,6 +25,11 @@ from visionbridge.errors import UnavailableError, VisionBridgeError
 PathLike = str | os.PathLike[str]
 
 
+def located(bundle: PathLike) -> str:
+    """As `Bundle.location`, without opening it."""
+    return os.fspath(bundle) if is_on_hub(bundle) else str(Path(bundle).absolute())
+
+
 def describe_file(path: Path) -> File:
     with path.open("rb") as stream:
         return File(path.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest())
@@ -37,10 +43,15 @@ def _damaged(folder: Path, cause: str) -> VisionBridgeError:
 class Bundle:
     folder: Path
     manifest: Manifest
+    hub: HubFolder | None = None
+    """Where any file that is not in `folder` yet comes from."""
 
     @classmethod
     def open(cls, path: PathLike) -> "Bundle":
-        folder = Path(path).absolute()
+        folder, hub = Path(path).absolute(), HubFolder.parse(os.fspath(path)) if is_on_hub(path) else None
+        if hub is not None:
+            file = hub.download(MANIFEST)
+            folder, hub = file.parent, hub.pinned_by(file)
         try:
             text = (folder / MANIFEST).read_bytes()
             header = msgspec.json.decode(text, type=Header)
@@ -61,7 +72,12 @@ class Bundle:
             manifest = with_earlier_limits(manifest)
         if not all(variant.limits for variant in manifest.variants.values()):
             raise _damaged(folder, f"{MANIFEST} has a variant with no limits")
-        return cls(folder, manifest)
+        return cls(folder, manifest, hub)
+
+    @property
+    def location(self) -> str:
+        """What opens this very bundle again, also from another working directory."""
+        return str(self.hub or self.folder)
 
     @property
     def quoted(self) -> str:
@@ -81,6 +97,8 @@ class Bundle:
         if name not in self.manifest.files:
             raise _damaged(self.folder, f"{MANIFEST} has no checksum for {name}")
         path, expected = self.folder / name, self.manifest.files[name].size
+        if self.hub is not None and not path.is_file():
+            self.hub.download(name)
         if not path.is_file():
             raise _damaged(self.folder, f"{name} is missing")
         if (size := path.stat().st_size) != expected:

@@ -42,20 +42,19 @@ def chat(
     Example:
       visionbridge chat smolvlm photo.jpg --prompt "What does the sign say?"
     """
+    from visionbridge.integrations.generation import greedy_text, load_language_model
     from visionbridge.runtime import Encoder
     from visionbridge.runtime.backends.choice import parse_choice
+    from visionbridge.runtime.prompting.messages import one_turn
     from visionbridge.runtime.requests import parse_reduction
 
-    require("chat", "export")
+    if not str(llm).lower().endswith(".gguf"):
+        require("chat", "export")
     with showing():
         encoder = Encoder.load(bundle, *parse_choice(backend, precision), device)
         with task("Encoding"):
-            question = encoder.escape(prompt)
-            (features,) = encoder.encode(
-                [images], True, max_tokens=max_tokens, reduction=parse_reduction(reduction), prompt=question
-            )
+            messages, how = one_turn(prompt, images), parse_reduction(reduction)
+            ids, features = encoder.encode_messages(messages, True, max_tokens=max_tokens, reduction=how)
         with task("Loading the language model"):
-            from visionbridge.integrations import transformers
-
-            model = transformers.load_llm(encoder, llm, trust_remote_code=trust_remote_code, adapter=adapter)
-    transformers.chat(model, encoder, prompt, features, max_new_tokens, stream=True)
+            model = load_language_model(encoder, llm, adapter=adapter, trust_remote_code=trust_remote_code)
+    greedy_text(model, encoder, ids, features, max_new_tokens, stream=True)

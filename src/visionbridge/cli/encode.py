@@ -15,6 +15,7 @@ def encode(
     reduction: Reduction = "resize",
     prompt: Annotated[str | None, Option(metavar="TEXT", help="For a model whose embeddings depend on it.")] = None,
     skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="List bad files, and encode the rest.")] = False,
+    dtype: Annotated[str, Option(metavar="NAME", help="Of the file: float32, float16 or bfloat16.")] = "float32",
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
@@ -30,12 +31,15 @@ def encode(
     from visionbridge.runtime.backends.choice import parse_choice
     from visionbridge.runtime.media.folders import find_images
     from visionbridge.runtime.storage.bulk import encode_to_file, name_of
+    from visionbridge.runtime.storage.dtypes import parse_dtype
 
-    paths = find_images(images)
+    paths, stored = find_images(images), parse_dtype(dtype)
     with showing():
         encoder = Encoder.load(bundle, *parse_choice(backend, precision), device)
         options = encoder.options(max_tokens, reduction, prompt)
-        total, skipped = encode_to_file(encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable)
+        total, skipped = encode_to_file(
+            encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable, dtype=stored
+        )
     for cause in skipped.values():
         log.warning("Skipped. %s", cause)
     count = len(paths) - len(skipped)

@@ -18,7 +18,7 @@ def inspect(bundle: BundlePath, as_json: Json = False) -> None:
     from visionbridge.bundle.manifest import to_json
 
     opened = Bundle.open(bundle)
-    for name in opened.manifest.files:
+    for name in opened.manifest.files if opened.hub is None else ():
         opened.path(name)
     if as_json:
         print(to_json(opened.manifest).decode(), end="")
@@ -30,7 +30,7 @@ def print_bundle(bundle: "Bundle") -> None:
     manifest = bundle.manifest
     source = manifest.source
     revision = f" at {source.revision[:10]}" if source.revision else ""
-    rows = [("Bundle", str(bundle.folder)), ("Source", f"{source.name}{revision} ({source.family})")]
+    rows = [("Bundle", bundle.location), ("Source", f"{source.name}{revision} ({source.family})")]
     rows += [(role.capitalize(), part.name) for role, part in source.parts.items()]
     rows += [("Setting", f"{key}={value}") for key, value in source.settings.items()]
     rows += [("Processor", f"{key}={value}") for key, value in source.processor_overrides.items()]

@@ -17,7 +17,7 @@ def _limit_threads(threads: int | None) -> None:
         os.environ.update(dict.fromkeys([THREADS_VARIABLE, "OMP_NUM_THREADS"], str(threads)))
 
 
-BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
+BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder, or hf://owner/name.")]
 Backend = Annotated[str, Option(metavar="NAME", help="auto, or a backend such as cpu, cuda or tensorrt.")]
 Precision = Annotated[
     str, Option(metavar="NAME", help="auto (fp32 on a CPU, fp16 on a GPU), fp32, fp16, bf16, int8 or fp8.")

@@ -7,6 +7,11 @@ import numpy as np
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, ImageFeatures
 from visionbridge.runtime.arrays import to_numpy
+from visionbridge.runtime.prompting.messages import Messages
+
+
+def prompt_text(bridge: Bridge, given: str | Messages) -> str:
+    return given if isinstance(given, str) else bridge.render_messages(given)
 
 
 def require_plain_sequence(bridge: Bridge, route: str, instead: str) -> None:

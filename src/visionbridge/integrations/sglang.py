@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from visionbridge.integrations.pairing import patch_grid, require_family, with_deepstack
+from visionbridge.integrations.pairing import patch_grid, prompt_text, require_family, with_deepstack
 from visionbridge.runtime import Bridge
 from visionbridge.runtime.arrays import embeddings_like
 from visionbridge.runtime.features import Features, flatten
+from visionbridge.runtime.prompting.messages import Messages
 
 __all__ = ["generate_arguments"]
 _TAKE_EMBEDDINGS = "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "gemma3"
@@ -16,17 +17,17 @@ _TAKE_EMBEDDINGS = "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_
 
 def generate_arguments(
     bridge: Bridge,
-    text: str,
+    text: str | Messages,
     features: Features,
     dtype: torch.dtype = torch.bfloat16,
     add_special_tokens: bool | None = None,
 ) -> dict[str, Any]:
-    """Keyword arguments for `Engine.generate`. `text` is as a chat template gives it, and `dtype` is the LLM's."""
+    """Arguments for `Engine.generate`. `text` is messages or a template's text, and `dtype` is the LLM's."""
     require_family(
         bridge, _TAKE_EMBEDDINGS, "SGLang's precomputed embeddings", f"They suit: {', '.join(_TAKE_EMBEDDINGS)}."
     )
     images, _ = flatten(features)
-    ids = bridge.prompt(text, images, add_special_tokens=add_special_tokens).input_ids
+    ids = bridge.prompt(prompt_text(bridge, text), images, add_special_tokens=add_special_tokens).input_ids
     if not images:
         return {"input_ids": ids[0].tolist()}
     # One item for all of a prompt's images. In this format the scheduler takes it, whatever the model's code.

@@ -2,28 +2,28 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import LogitsProcessorList, PreTrainedTokenizerFast
 
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.text import Text
 from visionbridge.checkpoints import partial_loading
 from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.checkpoints.partial_loading import context_of
 from visionbridge.defaults import MAX_NEW_TOKENS
-from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations import hooks
-from visionbridge.integrations.turns import AnswerReader
-from visionbridge.progress import log
+from visionbridge.integrations.generation import Chooser, greedy_text
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 from visionbridge.runtime.features import Features
-from visionbridge.runtime.prompting.escaping import escape
+from visionbridge.runtime.prompting.answers import AnswerReader
+from visionbridge.runtime.prompting.messages import one_turn
 
 __all__ = ["chat", "chat_prompt", "generate", "load_llm", "load_tokenizer", "model_inputs", "new_ids"]
 _TOKENIZERS: WeakKeyDictionary[Bridge, Any] = WeakKeyDictionary()
@@ -142,33 +142,43 @@ def new_ids(model: Any, prompt: Prompt, sequences: Any) -> Any:
     return sequences[:, 1 if language_model(model).config.is_encoder_decoder else prompt.input_ids.shape[1] :]
 
 
+class TransformersModel:
+    """What `load_llm` gave, as a `LanguageModel`."""
+
+    def __init__(self, model: Any, encoder: Bridge, context: int | None = None) -> None:
+        self._model, self._encoder = language_model(model), encoder
+        limits = context, None if self._model.config.is_encoder_decoder else context_of(self._model.config)
+        self.context = min((limit for limit in limits if limit), default=None)
+        self.stop_ids: Sequence[int] = _stop_ids(model)
+        self.vocabulary: int = self._model.config.get_text_config().vocab_size
+
+    def generate(self, prompt: Prompt, features: Sequence[ImageFeatures], choose: Chooser) -> None:
+        def force_choice(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if (token := choose(scores[0].float().cpu().numpy())) is None:
+                raise _AnswerEnded
+            forced = torch.full_like(scores, -torch.inf)
+            forced[0, token] = 0
+            return forced
+
+        # The checkpoint's own processors, such as a repetition penalty, come before ours.
+        options = {"do_sample": False, "num_beams": 1, "logits_processor": LogitsProcessorList([force_choice])}
+        room = self.context - prompt.input_ids.shape[1] if self.context else MAX_NEW_TOKENS
+        with suppress(_AnswerEnded):
+            greedy_answer(self._model, self._encoder, prompt, features, room, **options)
+
+
+class _AnswerEnded(Exception):
+    pass
+
+
+def _stop_ids(model: Any) -> list[int]:
+    stops = language_model(model).generation_config.eos_token_id
+    return [] if stops is None else list(np.ravel(stops).tolist())
+
+
 def chat_prompt(encoder: Bridge, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
-    if encoder.manifest.instruction is not None:  # the tower read the question alone, and so must the LLM
-        return encoder.prompt(encoder.escape(question), features)
-    multimodal = bool(encoder.manifest.source.tower_modules)
-    return encoder.prompt(
-        chat_text(load_tokenizer(encoder), encoder.text, multimodal, question, len(features)), features
-    )
-
-
-def chat_text(tokenizer: Any, how: Text, multimodal: bool, question: str, images: int) -> str:
-    """The text of one user turn, in which the question stays text."""
-    question = escape(question, how, tokenizer.get_added_vocab(), str(tokenizer.chat_template or ""))
-    separator = "" if how.layout.after_images or how.layout.fence else "\n"
-    text = question if how.layout.place == "front" else (how.image_marker + separator) * images + question
-    if tokenizer.chat_template is not None:
-        parts = [*[{"type": "image"}] * images, {"type": "text", "text": question}]
-        # A plain language model's template knows only strings.
-        turn = [{"role": "user", "content": parts if multimodal and how.layout.place != "front" else text}]
-        try:
-            text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template is a program
-            raise VisionBridgeError(
-                f"The bundle's chat template fails on a turn with images: {summary(error).rstrip('.')}. Export again "
-                "with the processor of the model that it was tuned from, by --processor-from."
-            ) from error
-    return text
+    return encoder.prompt(encoder.render_messages(one_turn(question, [None] * len(features))), features)
 
 
 def chat(
@@ -183,17 +193,12 @@ def chat(
 
     Special tokens are kept, since some models write their markup in them. Only those that end a turn are dropped.
     """
-    prompt, reader = chat_prompt(encoder, question, features), answer_reader(model, encoder)
-    ids = greedy_answer(
-        model, encoder, prompt, features, max_new_tokens, streamer=reader.streamer() if stream else None
-    )
-    if not reader.is_whole(ids):
-        log.warning("The answer was cut at %d tokens, by --max-new-tokens or the LLM's context.", len(ids))
-    return reader.text(ids)
+    llm, prompt = TransformersModel(model, encoder), chat_prompt(encoder, question, features)
+    return greedy_text(llm, encoder, prompt, features, max_new_tokens, stream)
 
 
 def answer_reader(model: Any, encoder: Bridge) -> AnswerReader:
-    return AnswerReader(load_tokenizer(encoder), language_model(model).generation_config)
+    return encoder.answer_reader(_stop_ids(model))
 
 
 def greedy_answer(

@@ -7,10 +7,17 @@ from typing import Any
 import numpy as np
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.integrations.pairing import patch_grid, require_family, require_plain_sequence, with_deepstack
+from visionbridge.integrations.pairing import (
+    patch_grid,
+    prompt_text,
+    require_family,
+    require_plain_sequence,
+    with_deepstack,
+)
 from visionbridge.runtime import Bridge, ImageFeatures
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Features, flatten
+from visionbridge.runtime.prompting.messages import Messages
 
 __all__ = ["chat_part", "completion_body", "embeds_request", "image_request"]
 _TAKE_EMBEDDINGS = (
@@ -19,20 +26,19 @@ _TAKE_EMBEDDINGS = (
 )
 
 
-def _require_image_embeds(bridge: Bridge) -> None:
-    route, instead = "vLLM's image_embeds", "Use embeds_request or completion_body."
+def require_image_embeds(bridge: Bridge, instead: str | None = None) -> None:
     # vLLM lays Pixtral's lines out from the pixels, in LLaVA's class too.
     if bridge.manifest.source.family not in _TAKE_EMBEDDINGS or bridge.text.layout.line_break:
-        require_plain_sequence(bridge, "vLLM", "vLLM takes no image_embeds for it; use transformers.")
-        require_family(bridge, (), route, instead)
+        require_plain_sequence(bridge, "vLLM", instead or "vLLM takes no image_embeds for it; use transformers.")
+        require_family(bridge, (), "vLLM's image_embeds", instead or "Use embeds_request or completion_body.")
 
 
-def image_request(bridge: Bridge, text: str, features: Features) -> dict[str, Any]:
-    """For `LLM(..., enable_mm_embeds=True).generate`. `text` is as a chat template gives it."""
+def image_request(bridge: Bridge, text: str | Messages, features: Features) -> dict[str, Any]:
+    """For `LLM(..., enable_mm_embeds=True).generate`. `text` is messages or a template's text."""
     import torch
 
-    _require_image_embeds(bridge)
-    images, _ = flatten(features)
+    require_image_embeds(bridge)
+    text, (images, _) = prompt_text(bridge, text), flatten(features)
     bridge.prompt(text, images)  # it raises unless there is one marker for each image
     if not images:
         return {"prompt": text}
@@ -44,7 +50,7 @@ def image_request(bridge: Bridge, text: str, features: Features) -> dict[str, An
 
 def chat_part(bridge: Bridge, image: ImageFeatures) -> dict[str, Any]:
     """One part of a message, for a server that was started with `--enable-mm-embeds`."""
-    _require_image_embeds(bridge)
+    require_image_embeds(bridge)
     bridge.check_tower(image)
     file = io.BytesIO()
     np.save(file, with_deepstack(image))
@@ -54,7 +60,7 @@ def chat_part(bridge: Bridge, image: ImageFeatures) -> dict[str, Any]:
 
 
 def embeds_request(
-    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool | None = None
+    bridge: Bridge, text: str | Messages, features: Features, embed: Any, add_special_tokens: bool | None = None
 ) -> dict[str, Any]:
     """The whole prompt as embeddings, for `LLM(..., enable_prompt_embeds=True).generate`. `embed` is as in `stitch`."""
     import torch
@@ -62,13 +68,14 @@ def embeds_request(
     if bridge.manifest.source.family == "gemma4":
         raise VisionBridgeError("Gemma 4 would be wrong through prompt_embeds: its layers read the token ids too.")
     require_plain_sequence(bridge, "prompt_embeds", "Use image_request or chat_part, if vLLM takes its embeddings.")
-    (embeddings,) = bridge.stitch(bridge.prompt(text, features, add_special_tokens=add_special_tokens), features, embed)
+    prompt = bridge.prompt(prompt_text(bridge, text), features, add_special_tokens=add_special_tokens)
+    (embeddings,) = bridge.stitch(prompt, features, embed)
     tensor = embeddings if isinstance(embeddings, torch.Tensor) else torch.from_numpy(to_numpy(embeddings))
     return {"prompt_embeds": tensor.detach().cpu().clone()}
 
 
 def completion_body(
-    bridge: Bridge, text: str, features: Features, embed: Any, add_special_tokens: bool | None = None
+    bridge: Bridge, text: str | Messages, features: Features, embed: Any, add_special_tokens: bool | None = None
 ) -> dict[str, Any]:
     """The same for `/v1/completions`, on a server that was started with `--enable-prompt-embeds`."""
     import torch

@@ -95,11 +95,13 @@ def verify(
         refuse_other_kind(page, "a report of `verify`", is_report)
     inputs = _named(images)
     with task("Comparing checksums"):
-        for name in opened.manifest.files:
+        for name in _files_to_check(opened):
             opened.checked(name)
     towers = [open_tower(opened, backend, name, device) for name in _precisions(opened, precision)]
     variants = [VariantResult(tower.name, tower.precision, tower.description, []) for tower in towers]
-    report = Report(opened.folder.name, "", variants, [], producer=opened.manifest.producer)
+    report = Report(
+        opened.location if opened.hub else opened.folder.name, "", variants, [], producer=opened.manifest.producer
+    )
     report.sha256, provenance = describe_file(opened.folder / MANIFEST).sha256, opened.manifest.source
 
     with nullcontext() if page is None else replacing(page) as partial:
@@ -157,6 +159,15 @@ def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, 
     return named
 
 
+def _files_to_check(bundle: Bundle) -> list[str]:
+    """From the hub, a lower precision or an engine is downloaded, and checked, only if it is loaded."""
+    manifest = bundle.manifest
+    lower = [variant for precision, variant in manifest.variants.items() if precision != "fp32"]
+    optional = {name for variant in lower for name in (variant.graph, variant.runtime_graph, variant.weights)}
+    optional |= {engine.file for engine in manifest.engines}
+    return [name for name in manifest.files if bundle.hub is None or name not in optional]
+
+
 def _precisions(bundle: Bundle, precision: str | Sequence[str]) -> Sequence[str]:
     if precision == "all":
         return list(bundle.manifest.variants)
@@ -172,7 +183,10 @@ def open_tower(bundle: Bundle, backend: str, precision: str, device: int) -> Bac
     require(f"Simulating {wanted} on the CPU", "export")
     from visionbridge.export.graphs.files import simulated_backend
 
-    return simulated_backend(bundle.folder, bundle.variant(wanted), wanted)
+    variant = bundle.variant(wanted)
+    for name in variant.graph, variant.weights:
+        bundle.checked(name)
+    return simulated_backend(bundle.folder, variant, wanted)
 
 
 def _load_source(

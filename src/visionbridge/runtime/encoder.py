@@ -1,6 +1,6 @@
 """`Encoder`: images in, embeddings out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, Self, overload
@@ -21,6 +21,8 @@ from visionbridge.runtime.features import Array, ImageFeatures
 from visionbridge.runtime.media.images import ImageInput
 from visionbridge.runtime.pipeline import encode_requests
 from visionbridge.runtime.prompting.bridge import Bridge
+from visionbridge.runtime.prompting.messages import Messages, read_messages
+from visionbridge.runtime.prompting.prompts import Prompt
 from visionbridge.runtime.requests import ImageRequest, ReductionName
 
 DEFAULT_CACHE_BYTES = 256 * 2**20
@@ -51,7 +53,7 @@ class Encoder(Bridge):
         """Load a bundle's tower. Once this returns, the bundle's folder is not read again.
 
         Args:
-            bundle: The folder that export wrote.
+            bundle: The folder that export wrote, or `hf://owner/name`, from which only what is needed is downloaded.
             backend: `auto` takes the fastest that works here. One that is named runs, or this raises.
             precision: `auto` is FP32 on a CPU and, if the bundle has it, FP16 on a GPU.
             device: The GPU's index.
@@ -65,7 +67,7 @@ class Encoder(Bridge):
         """
         opened = Bundle.open(bundle)
         encoder = cls(opened, open_backend(opened, backend, precision, device, gpu_jpeg, threads), cache_bytes)
-        encoder._settings = opened.folder, backend, precision, device, cache_bytes, gpu_jpeg, threads
+        encoder._settings = opened.location, backend, precision, device, cache_bytes, gpu_jpeg, threads
         return encoder
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,7 +103,7 @@ class Encoder(Bridge):
         return self.tower.precision
 
     def __repr__(self) -> str:
-        return f"Encoder({str(self.bundle.folder)!r}, backend={self.backend!r}, precision={self.precision!r})"
+        return f"Encoder({self.bundle.location!r}, backend={self.backend!r}, precision={self.precision!r})"
 
     @overload
     def encode(  # type: ignore[overload-overlap]  # a path is also a sequence of strings
@@ -137,8 +139,8 @@ class Encoder(Bridge):
         """Turn images into embeddings for the LLM.
 
         Args:
-            images: Paths, files' bytes, PIL images or `[height, width, 3]` uint8 RGB arrays; or a list of them for
-                each prompt.
+            images: Paths, `data:` URLs, files' bytes, open files, PIL images, `[height, width, 3]` uint8 RGB arrays
+                or uint8 tensors; or a list of them for each prompt.
             on_device: Leave the embeddings where the backend made them. On a GPU they are then CuPy arrays.
             max_tokens: The most embeddings that one image may have.
             reduction: How `max_tokens` is met.
@@ -154,6 +156,43 @@ class Encoder(Bridge):
         self.options(max_tokens, reduction, "")  # bad options are refused even if there are no images
         arguments = Arguments(images, prompt, self.manifest, partial(self.options, max_tokens, reduction))
         return arguments.regrouped(self.run(arguments.requests(), on_device))
+
+    def encode_messages(
+        self,
+        messages: Messages,
+        on_device: bool = False,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        reduction: ReductionName = "resize",
+        local_files: bool = True,
+    ) -> tuple[Prompt, list[ImageFeatures]]:
+        """Encode a conversation's images, and tokenize it by the bundle's chat template.
+
+        Args:
+            messages: In OpenAI's form or transformers'. An image is a `data:` URL or, in transformers' form, anything
+                that `encode` takes. A web address is never fetched.
+            on_device, max_tokens, reduction: As in `encode`.
+            tools: The JSON schemas of functions that the model may call.
+            add_generation_prompt: End with the start of the assistant's turn.
+            variables: Further variables of the template, such as `enable_thinking`.
+            local_files: False refuses paths. Pass it for messages that come from a client.
+
+        Returns:
+            The prompt, and one `ImageFeatures` for each image, ready for `stitch`.
+
+        Raises:
+            VisionBridgeError: As `encode` does; or the messages are malformed, or the template refuses them or would
+                leave a part of them out.
+        """
+        conversation = read_messages(messages)
+        text = self.template.render(conversation, tools, add_generation_prompt, variables)
+        options = self.options(max_tokens, reduction, text, len(conversation.attachments) > 1)
+        requests = (image.request(self.manifest, options, local_files) for image in conversation.attachments)
+        features = self.run(requests, on_device)
+        return self.prompt(text, features), features
 
     def run(self, requests: Iterable[ImageRequest], on_device: bool = False) -> list[ImageFeatures]:
         """`encode`, for images that each have options of their own."""

@@ -1,7 +1,8 @@
 """An image request: one image, the options that it is encoded with, and the plan that follows from both."""
 
 import math
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, cast, get_args
 
@@ -15,6 +16,7 @@ from visionbridge.runtime.postprocess.ordering import count_embeddings
 from visionbridge.runtime.postprocess.reduction import Reduction, plan_reduction, why_unsound
 
 ReductionName = Literal["resize", "average", "max", "select"]
+_LOW_DETAIL_TOKENS = 256
 _HOST_PIXEL_BYTES = 4  # as Pillow stores RGB
 
 
@@ -104,6 +106,16 @@ class ImageRequest:
             return self._plans[width, height]
         except VisionBridgeError as error:
             raise type(error)(f"Cannot encode {self.source.name}. {error}") from error
+
+    def at_low_detail(self) -> "ImageRequest":
+        """With a small budget or, if the model has no resolution that meets it, with the model's smallest."""
+        rule, size, budget = geometry_of(self.manifest), self.source.header().size, _LOW_DETAIL_TOKENS
+        for width, height in size, size[::-1]:  # the header's size is before any EXIF rotation
+            smallest = [rule, *rule.smaller(width, height, _LOW_DETAIL_TOKENS)][-1]
+            with suppress(VisionBridgeError):
+                budget = max(budget, count_embeddings(self.manifest, plan_image(smallest, width, height)))
+        options = replace(self.options, max_tokens=min(budget, self.options.max_tokens or budget))
+        return ImageRequest(self.source, self.manifest, options)
 
     def tokens(self) -> int:
         """How many embeddings the tower will give, from the image's header. EXIF rotation may change it a little."""

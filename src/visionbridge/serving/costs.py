@@ -22,16 +22,19 @@ class Part:
 @dataclass(frozen=True)
 class Work:
     parts: list[Part]
-    reply_bytes: int
+    reply_tokens: int = 0
+    reply_bytes: int = 0
 
     @property
     def memory(self) -> int:
         """A request has one part in the encoder at a time, and keeps every image's embeddings for its reply."""
-        return self.reply_bytes + max(part.memory for part in self.parts)
+        return self.reply_bytes + max(part.memory for part in self.parts) if self.parts else 0
 
 
 def plan_work(requests: Sequence[ImageRequest], part_tokens: int, part_memory: int) -> Work:
     """A part is within both limits, or is one image. Raises for an image whose header is bad."""
+    if not requests:
+        return Work([])
     manifest, parts, reply_tokens = requests[0].manifest, list[Part](), 0
     token_bytes = 4 * manifest.hidden_size * (1 + manifest.deepstack)
     for request in requests:
@@ -42,4 +45,4 @@ def plan_work(requests: Sequence[ImageRequest], part_tokens: int, part_memory: i
             last = parts.pop()
             part = Part([*last.requests, request], last.tokens + tokens, last.memory + part.memory)
         parts.append(part)
-    return Work(parts, reply_tokens * token_bytes)
+    return Work(parts, reply_tokens, reply_tokens * token_bytes)

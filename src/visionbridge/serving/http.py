@@ -13,20 +13,19 @@ from typing import Any
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from visionbridge import __version__
 from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime import Encoder
+from visionbridge.serving.chat.settings import ChatSettings
 from visionbridge.serving.replies import MEDIA_TYPE, SEND_SECONDS, refusal
 from visionbridge.serving.requests import SETTINGS, Refusal
+from visionbridge.serving.routes import COMPLETIONS, ENCODE, MODELS, Routes
 from visionbridge.serving.service import Limits, Service
 
-_ROUTE = "/v1/encode"
 _GRACE_SECONDS, _LAST_CALL_SECONDS = 20, 3  # within the 30 that orchestrators allow after SIGTERM
-_ONLY_POST = JSONResponse({"detail": "Method Not Allowed"}, 405, {"Allow": "POST"})
 _BINARY = {"type": "string", "format": "binary"}
 _FILES = {"type": "object", "properties": {"images": {"type": "array", "items": _BINARY}}}
 _REPLIES = {
@@ -50,30 +49,32 @@ _ENCODE_SCHEMA = {
     },
     "responses": _REPLIES,
 }
+_OPENAI = {"responses": {"200": {"description": "As in OpenAI's API"}}}
+_CHAT_PATHS = {
+    COMPLETIONS: {"post": {"summary": "Complete a chat", **_OPENAI}},
+    MODELS: {"get": {"summary": "List the models", **_OPENAI}},
+}
 
 
 class App:
-    """An ASGI application. It serves `/v1/encode` itself, since FastAPI's layers would add a third to its overhead."""
+    """An ASGI application. It serves `Routes` itself, since FastAPI's layers would add a third to its overhead."""
 
-    def __init__(self, service: Service) -> None:
-        self.service, self._others = service, _other_routes(service)
+    def __init__(self, service: Service, chat: ChatSettings | None = None) -> None:
+        self.service, self.routes = service, Routes(service, chat)
+        self._others = _other_routes(service, has_chat=chat is not None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app: ASGIApp = self._others
-        # A host may mount the application under a prefix.
-        if scope["type"] == "http" and _ROUTE in (
-            scope["path"],
-            scope["path"].removeprefix(scope.get("root_path", "")),
-        ):
-            app = self.service if scope["method"] == "POST" else _ONLY_POST
-        await app(scope, receive, send)
+        app = self.routes.find(scope["method"], scope["path"]) if scope["type"] == "http" else None
+        await (app or self._others)(scope, receive, send)
 
 
-def create_app(encoder: Encoder, limits: Limits | None = None, api_key: str | None = None) -> App:
-    return App(Service(encoder, limits or Limits(), api_key))
+def create_app(
+    encoder: Encoder, limits: Limits | None = None, api_key: str | None = None, chat: ChatSettings | None = None
+) -> App:
+    return App(Service(encoder, limits or Limits(), api_key), chat)
 
 
-def _other_routes(service: Service) -> FastAPI:
+def _other_routes(service: Service, has_chat: bool) -> FastAPI:
     encoder = service.encoder
 
     @asynccontextmanager
@@ -95,7 +96,9 @@ def _other_routes(service: Service) -> FastAPI:
 
     def schema() -> dict[str, Any]:
         generated = FastAPI.openapi(app)
-        return generated | {"paths": {_ROUTE: {"post": _ENCODE_SCHEMA}, **generated["paths"]}}
+        return generated | {
+            "paths": {ENCODE: {"post": _ENCODE_SCHEMA}, **(_CHAT_PATHS if has_chat else {}), **generated["paths"]}
+        }
 
     app.openapi = schema  # type: ignore[method-assign]  # FastAPI's documented way to extend it
     return app
@@ -135,8 +138,8 @@ def serve(app: App, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
-    if not app.service.batcher.close(0):
-        os._exit(0)  # the tower cannot be interrupted, and would crash if Python were taken apart around it
+    if not app.service.batcher.close(0) or (app.routes.chat and app.routes.chat.is_busy):
+        os._exit(0)  # a model cannot be interrupted, and would crash if Python were taken apart around it
 
 
 async def _until_stopped(app: App, scope: Scope, receive: Receive, send: Send) -> None:

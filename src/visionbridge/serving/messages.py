@@ -16,6 +16,6 @@ def is_our_fault(error: Exception) -> bool:
 def for_client(error: Exception, bundle: Path) -> str:
     """The cause if the client can mend it, without the server's paths, which all lie in its bundle."""
     if is_our_fault(error):
-        log.error("%r", error)
+        log.error("%r", error, exc_info=None if isinstance(error, VisionBridgeError) else error)
         return "The encoder failed. The service's log has the cause."
     return str(error).replace(shlex.quote(str(bundle)), "BUNDLE").replace(str(bundle), "BUNDLE")[:_LONGEST]

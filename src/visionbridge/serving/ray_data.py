@@ -81,7 +81,7 @@ def encode_folder(
         results = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
             _Worker,
             fn_constructor_args=(
-                partial(Encoder.load, bridge.bundle.folder, backend, precision, threads=threads),
+                partial(Encoder.load, bridge.bundle.location, backend, precision, threads=threads),
                 options,
                 out,
                 job,

@@ -10,23 +10,29 @@ from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime import Bridge
 from visionbridge.runtime.media.images import ImageSource
 from visionbridge.runtime.requests import ImageRequest
+from visionbridge.runtime.storage.dtypes import Dtype, parse_dtype
 
 MOST_IMAGES = 64
 SETTINGS = {
     "max_tokens": ("integer", "The most tokens that one image may have."),
     "reduction": ("string", "How max_tokens is met: resize, average, max or select."),
     "prompt": ("string", "For a model whose embeddings depend on it."),
+    "dtype": ("string", "Of the reply: float32, float16 or bfloat16."),
     "together": ("boolean", "The images share one prompt, which changes some models' tiling."),
 }
 
 
 class Refusal(VisionBridgeError):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        """`code` and `param` are for OpenAI's form of an error."""
         super().__init__(message)
-        self.status = status
+        self.status, self.code, self.param = status, code, param
 
 
-def image_requests(bridge: Bridge, content_type: str, body: bytes, query: Mapping[str, str]) -> list[ImageRequest]:
+def read_request(
+    bridge: Bridge, content_type: str, body: bytes, query: Mapping[str, str]
+) -> tuple[list[ImageRequest], Dtype]:
+    """The images of a request to `/v1/encode`, and the dtype of its reply."""
     images, settings = [body], dict(query)
     if content_type.lower().startswith("multipart/"):
         images, fields = _parts(content_type, body)
@@ -48,10 +54,9 @@ def image_requests(bridge: Bridge, content_type: str, body: bytes, query: Mappin
         settings.get("prompt"),
         together == "true" and len(images) > 1,
     )
-    return [
-        ImageRequest(ImageSource(f"image {index}", image), bridge.manifest, options)
-        for index, image in enumerate(images)
-    ]
+    sources = [ImageSource(f"image {index}", image) for index, image in enumerate(images)]
+    dtype = parse_dtype(settings.get("dtype", "float32"))
+    return [ImageRequest(source, bridge.manifest, options) for source in sources], dtype
 
 
 def _parts(content_type: str, body: bytes) -> tuple[list[bytes], dict[str, str]]:

@@ -3,15 +3,17 @@
 import base64
 import io
 import tracemalloc
+from urllib.parse import quote
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageSequence
 from support import encoded, pictures
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.runtime import load_image
-from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.images import ImageSource, listed
 
 PAGES = pictures(*[(40, 30)] * 6)
 
@@ -84,10 +86,26 @@ def test_a_dark_16_bit_file_stays_dark(format):
     assert np.asarray(load_image(encoded(Image.fromarray(np.array([[0, 255]], np.uint16)), format))).max() == 1
 
 
-@pytest.mark.parametrize("start", ["data:image/png;base64,", "", "https://example.com/?image="])
+@pytest.mark.parametrize("start", ["data:image/png;base64,!", "", "https://example.com/?image="])
 def test_no_message_repeats_an_image(tiled, run, start):
     text = start + base64.b64encode(encoded(*pictures((200, 200)))).decode()
     with pytest.raises(VisionBridgeError, match="image 0") as refusal:
         Encoder.load(tiled.bundle, "cpu").encode([text])
     done = run("encode", tiled.bundle, text, "--out", "a.safetensors")
     assert done.code == 2 and max(len(str(refusal.value)), len(done.err)) < 200
+
+
+def test_urls_open_files_and_tensors_equal_the_file(tmp_path):
+    data, pixels = encoded(PAGES[0]), np.array(PAGES[0].convert("RGB"))
+    (tmp_path / "a.png").write_bytes(data)
+    written, tensor = io.BytesIO(), torch.from_numpy(pixels)
+    written.write(data)
+    urls = [base64.b64encode(data), base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")]
+    with (tmp_path / "a.png").open("rb") as file, (tmp_path / "a.png").open() as as_text:
+        forms = [f"data:image/jpeg;base64,{url.decode()}" for url in urls] + [f"DATA:,{quote(data)}", file, written]
+        for given in *forms, tensor, tensor.permute(2, 0, 1), tensor.permute(2, 0, 1)[None]:
+            (one,) = listed(given)
+            np.testing.assert_array_equal(load_image(one), pixels)
+        for bad, cause in (as_text, "binary mode"), (tensor.float(), "must be uint8"), (tensor[:3], "either end"):
+            with pytest.raises(VisionBridgeError, match=cause):
+                load_image(bad)

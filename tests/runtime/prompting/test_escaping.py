@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from visionbridge import Encoder
 from visionbridge.bundle.text import Layout, Text
 from visionbridge.integrations import transformers as integration
-from visionbridge.runtime.prompting.escaping import MARK, escape
+from visionbridge.runtime.prompting.escaping import MARK, Escaper
 from visionbridge.runtime.prompting.prompts import Prompter
 
 TEMPLATE = (
@@ -30,10 +30,11 @@ def test_only_what_the_template_or_the_layout_writes_is_escaped():
     escaped = {
         token
         for token in (*CONTROL, *OTHERS)
-        if escape(f"a{token}b", HOW, [*CONTROL, *OTHERS], TEMPLATE) != f"a{token}b"
+        if Escaper(HOW, [*CONTROL, *OTHERS], TEMPLATE)(f"a{token}b") != f"a{token}b"
     }
     assert escaped == set(CONTROL)
-    assert escape(f"<e{MARK}nd>", HOW, CONTROL, TEMPLATE) == escape("<end>", HOW, CONTROL, TEMPLATE)
+    escape = Escaper(HOW, CONTROL, TEMPLATE)
+    assert escape(f"<e{MARK}nd>") == escape("<end>")
 
 
 def test_a_question_has_no_control_token_in_any_family(family):
@@ -68,5 +69,6 @@ def test_a_tokenizer_that_would_find_the_token_again(kind):
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens([AddedToken("<end>", normalized=kind[0] == "f")])
     prompter = Prompter(HOW, tokenizer.to_str().encode())
-    ids = prompter(escape("a<end>b", HOW, prompter.added_tokens, TEMPLATE) + "<end>", [], "left", False).input_ids[0]
+    escape = Escaper(HOW, [token.content for token in prompter.added_tokens], TEMPLATE)
+    ids = prompter(escape("a<end>b") + "<end>", [], "left", False).input_ids[0]
     assert [pieces[id] for id in ids] == [*"a<end>b", "<end>"]

@@ -1,4 +1,4 @@
-"""The images that callers give: paths, files' bytes, PIL images and arrays."""
+"""The images that callers give: paths, data: URLs, files and their bytes, PIL images, arrays and tensors."""
 
 import hashlib
 import io
@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
 from visionbridge.errors import VisionBridgeError
+from visionbridge.runtime.arrays import is_torch, to_numpy
 from visionbridge.runtime.media.decoding import (
     apply_policy,
     bounded,
@@ -22,8 +23,16 @@ from visionbridge.runtime.media.decoding import (
     open_image,
     orientation_of,
 )
+from visionbridge.runtime.media.files import decode_data_url, read_open_file
 
-ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
+
+class Tensor(Protocol):
+    """A torch tensor, which is not imported for its type."""
+
+    def permute(self, *axes: Any) -> Any: ...
+
+
+ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | np.ndarray | Tensor
 
 
 _LONGEST_NAME = 256
@@ -50,7 +59,7 @@ class ImageSource:
     def read(cls, image: ImageInput, name: str = "the image") -> "ImageSource":
         if isinstance(image, str | os.PathLike):
             if str(image)[:5].lower() == "data:":
-                raise VisionBridgeError(f"Cannot read {name}: it is a data: URL. Pass the bytes that it encodes.")
+                return cls(name, decode_data_url(str(image), name))
             # What is too long for a path may be an image in base64, which no message should repeat.
             name = os.fspath(image) if len(str(image)) <= _LONGEST_NAME or os.path.isfile(image) else name  # noqa: PTH113
             with naming(name):
@@ -62,9 +71,14 @@ class ImageSource:
             with naming(name):
                 rgb = apply_policy(bounded(image))
                 return cls(name, rgb.copy() if rgb is image else rgb)
+        if hasattr(image, "read"):
+            name = own if isinstance(own := getattr(image, "name", None), str) else name
+            return cls(name, read_open_file(image, name))
+        if is_torch(image):
+            image = _tensor_pixels(image, name)
         if not isinstance(image, np.ndarray):
             raise VisionBridgeError(
-                f"Cannot read {name}: it is a {type(image).__name__}, not a path, bytes, a PIL image or a numpy array."
+                f"Cannot read {name}: it is a {type(image).__name__}, not a path, bytes, a file, an image or an array."
             )
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
             raise VisionBridgeError(
@@ -129,12 +143,12 @@ def load_image(image: ImageInput) -> Image.Image:
 
 
 def listed(images: ImageInput | Iterable[ImageInput]) -> Iterable[ImageInput]:
-    """One image as a list of one. Paths, bytes and arrays can be iterated, and would be taken apart otherwise."""
-    if isinstance(images, np.ndarray):
-        return images if images.ndim == 4 else [images]
-    if isinstance(images, str | bytes | bytearray | memoryview) or not isinstance(images, Iterable):
-        return [images]
-    return images
+    """One image as a list of one. Paths, bytes, files and arrays can be iterated, and must not be taken apart."""
+    given: Any = images
+    if isinstance(given, np.ndarray) or is_torch(given):
+        return given if given.ndim == 4 else [given]
+    is_one = isinstance(given, str | bytes | bytearray | memoryview) or hasattr(given, "read")
+    return [given] if is_one or not isinstance(given, Iterable) else given
 
 
 def plain_jpeg(source: ImageSource) -> tuple[tuple[int, int], int] | None:
@@ -148,6 +162,19 @@ def plain_jpeg(source: ImageSource) -> tuple[tuple[int, int], int] | None:
         whole = data.rfind(b"\xff\xd9") >= file.tell()
         ycbcr = image.mode == "RGB" and image.info.get("adobe_transform", 1) == 1
         return (image.size, orientation_of(image)) if whole and ycbcr and not image.info.get("progressive") else None
+
+
+def _tensor_pixels(tensor: Any, name: str) -> np.ndarray:
+    """`[3, height, width]`, as torchvision decodes an image, or `[height, width, 3]`."""
+    shape = list(tensor.shape)
+    if str(tensor.dtype) != "torch.uint8" or len(shape) != 3 or 3 not in (shape[0], shape[2]):
+        raise VisionBridgeError(
+            f"Cannot read {name}: a tensor must be uint8 RGB of shape [3, height, width] or [height, width, 3], and "
+            f"this is {tensor.dtype} of shape {shape}."
+        )
+    if shape[0] == shape[2]:
+        raise VisionBridgeError(f"Cannot read {name}: either end of its shape, {shape}, may be RGB. Pass a PIL image.")
+    return to_numpy(tensor.permute(1, 2, 0) if shape[0] == 3 else tensor)
 
 
 def _array_fault(array: np.ndarray) -> str:

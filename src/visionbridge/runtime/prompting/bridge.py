@@ -1,6 +1,6 @@
 """`Bridge`: from embeddings to an LLM's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,13 @@ from visionbridge.bundle.text import NO_TOKEN, Text
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.features import Features, flatten
-from visionbridge.runtime.prompting.escaping import escape, unescape
+from visionbridge.runtime.prompting.answers import AnswerReader
+from visionbridge.runtime.prompting.escaping import unescape
+from visionbridge.runtime.prompting.messages import Messages, read_messages
 from visionbridge.runtime.prompting.prompts import PaddingSide, Prompt, Prompter, check_context, open_tokenizer
 from visionbridge.runtime.prompting.slots import check_tower
 from visionbridge.runtime.prompting.stitching import Stitcher, TokenIds
+from visionbridge.runtime.prompting.templates import ChatTemplate
 from visionbridge.runtime.requests import Options, ReductionName, geometry_of
 
 
@@ -122,20 +125,53 @@ class Bridge:
         self.check_tower(images)
         return self._prompter(text, groups or images, padding_side, add_special_tokens)
 
+    def render_messages(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Apply the bundle's chat template, for images that were encoded elsewhere. No image is read.
+
+        Args:
+            messages, tools, add_generation_prompt, variables: As in `Encoder.encode_messages`.
+
+        Returns:
+            The text for `prompt`, with a marker for each image.
+
+        Raises:
+            VisionBridgeError: The messages are malformed, or the template refuses them or would leave a part out.
+        """
+        return self.template.render(read_messages(messages), tools, add_generation_prompt, variables)
+
     def escape(self, text: str) -> str:
         """A user's text, made safe to put into a chat template or a prompt.
 
         The placeholder, and the tokens that the template or the image layout write, are then plain text to `prompt`.
         """
-        return escape(text, self.text, self._prompter.added_tokens, self.chat_template)
+        return self.template.escape(text)
 
     def check_tower(self, features: Features) -> None:
         """Raise if an image says that another tower made it."""
         check_tower(flatten(features)[0], tower_id(self.manifest))
 
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of text as it is, with no special tokens added and no placeholder expanded."""
+        return self._prompter.encode(text, add_special_tokens=False)
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of token ids, special ones included."""
-        return str(self._prompter.tokenizer.decode(ids, skip_special_tokens=False))
+        return str(self._prompter.tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def answer_reader(self, stop_ids: Iterable[int]) -> AnswerReader:
+        """For an LLM that stops at these tokens. The template's end of a turn stops it too, listed or not."""
+        closing = self.template.after_a_reply + self.text.special_tokens.get("eos_token", "")
+        # A model may also stop at a word or a line break, which is content.
+        special = {token.id for token in self._prompter.added_tokens if token.special}
+        stops = {*stop_ids, *special.intersection(self.tokenize(closing))}
+        return AnswerReader(self.decode, stops, stops & special)
 
     def check_context(self, prompt: Prompt, features: Features, context: int | None) -> None:
         """Check that each prompt leaves room for an answer in the LLM's `context`, which is in tokens.
@@ -213,6 +249,13 @@ class Bridge:
         if self.manifest.text is None:
             raise VisionBridgeError("This bundle has no tokenizer. Export it with one.")
         return self.manifest.text
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        # A tower that reads the question must be given the very text that the LLM is, so no template applies.
+        source = self.chat_template if self.manifest.instruction is None else None
+        added = [token.content for token in self._prompter.added_tokens]
+        return ChatTemplate(source, self.text, added, knows_images=bool(self.manifest.source.tower_modules))
 
     @cached_property
     def _prompter(self) -> Prompter:

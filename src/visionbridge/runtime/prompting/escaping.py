@@ -18,13 +18,18 @@ MARK = "\ufdd0"
 _ROLES = "system", "user", "assistant", "tool"
 
 
-def escape(text: str, how: Text, added: Iterable[str], template: str | None) -> str:
+class Escaper:
     """Other added tokens, such as those of grounding boxes, are left to work as they do in transformers."""
-    text = unescape(text)
-    for token in dict.fromkeys([how.placeholder, how.image_marker, *added]):
-        if token in text and _is_control(token, how, template or ""):
+
+    def __init__(self, how: Text, added: Iterable[str], template: str | None) -> None:
+        tokens = dict.fromkeys([how.placeholder, how.image_marker, *added])
+        self._controls = [token for token in tokens if _is_control(token, how, template or "")]
+
+    def __call__(self, text: str) -> str:
+        text = unescape(text)
+        for token in self._controls:
             text = text.replace(token, token[0] + MARK + token[1:])
-    return text
+        return text
 
 
 def unescape(text: str) -> str:
@@ -44,17 +49,18 @@ def _is_control(token: str, how: Text, template: str) -> bool:
     return token in template or token in layout or numbered or token in named or token.strip("<|>[]") in _ROLES
 
 
-class _AddedToken(msgspec.Struct):
+class AddedToken(msgspec.Struct):
     id: int
     content: str
+    special: bool = False
 
 
 class _Tokenizer(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
+    added_tokens: list[AddedToken] = []
 
 
-def added_tokens(tokenizer_json: bytes) -> dict[str, int]:
-    return {token.content: token.id for token in msgspec.json.decode(tokenizer_json, type=_Tokenizer).added_tokens}
+def added_tokens(tokenizer_json: bytes) -> list[AddedToken]:
+    return msgspec.json.decode(tokenizer_json, type=_Tokenizer).added_tokens
 
 
 def dropping_marks(tokenizer_json: bytes) -> tuple[str, str]:

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from visionbridge.bundle.text import Text
-from visionbridge.errors import VisionBridgeError, shortened
+from visionbridge.errors import ContextError, VisionBridgeError, shortened
 from visionbridge.runtime.features import Features, ImageFeatures, flatten, images_by_prompt
-from visionbridge.runtime.prompting.escaping import MARK, added_tokens, dropping_marks, unescape
+from visionbridge.runtime.prompting.escaping import MARK, AddedToken, added_tokens, dropping_marks, unescape
 from visionbridge.runtime.prompting.positions import image_attention_mask, position_ids, token_types
 from visionbridge.runtime.prompting.slots import Slot
 
@@ -84,12 +84,12 @@ class Prompter:
         return open_tokenizer(self._file)
 
     @cached_property
-    def added_tokens(self) -> dict[str, int]:
+    def added_tokens(self) -> list[AddedToken]:
         return added_tokens(self._file)
 
     def inner_ids(self, placeholder_id: int, image: ImageFeatures) -> list[int]:
         """An image's ids from its first placeholder to its last, with this id for those."""
-        ids = np.array(self._encode(self._with_single_fences(image_text(self._text, image)), False))
+        ids = np.array(self.encode(self._with_single_fences(image_text(self._text, image)), False))
         places = np.flatnonzero(is_slot := ids == self._text.placeholder_id)
         return list(np.where(is_slot, placeholder_id, ids)[places[0] : places[-1] + 1].tolist()) if places.size else []
 
@@ -143,17 +143,17 @@ class Prompter:
         if layout.spacing == "after_fence":
             text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
         automatic = add_special_tokens and not (layout.start or layout.after_images)
-        return front + self._encode(text, automatic)
+        return front + self.encode(text, automatic)
 
     def _with_single_fences(self, text: str) -> str:
         return text.replace(self._text.layout.fence * 2, self._text.layout.fence)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizers = self._for_escaped_text if MARK in text else [self.tokenizer]
         found = [list(map(int, one.encode(text, add_special_tokens=add_special_tokens).ids)) for one in tokenizers]
         if len(found) == 1:
             return found[0]
-        (usual, cut), added = found, set(self.added_tokens.values())
+        (usual, cut), added = found, {token.id for token in self.added_tokens}
         return usual if [id for id in usual if id in added] == [id for id in cut if id in added] else cut
 
     @cached_property
@@ -175,6 +175,6 @@ def check_context(text: Text, prompt: Prompt, features: Features, context: int |
             # The largest that fits, where an image that is already under it keeps its embeddings.
             budgets.append(bisect_right(range(1, context), room, key=lambda n: sum(min(n, own) for own in counts)))
     fix = f"Encode the images with max_tokens={min(budgets)} or less" if min(budgets) else "Shorten the text"
-    raise VisionBridgeError(
+    raise ContextError(
         f"The prompt has {lengths.max()} tokens with its images, and the LLM's context is {context}. {fix}."
     )

@@ -13,6 +13,7 @@ from visionbridge.runtime.encoder import Encoder
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.images import ImageSource
 from visionbridge.runtime.requests import ImageRequest, Options
+from visionbridge.runtime.storage.dtypes import Dtype
 from visionbridge.runtime.storage.files import FeatureWriter, holds_features
 
 # In one call: enough to fill a backend, and on a CPU few enough that progress shows.
@@ -46,6 +47,7 @@ def encode_to_file(
     options: Options,
     skip_unreadable: bool = False,
     notes: Mapping[str, str] | None = None,
+    dtype: Dtype = "float32",
 ) -> tuple[int, dict[str, str]]:
     """Write each path's embeddings under its name. Returns their number, and the cause for each skipped name."""
     refuse_other_kind(out, "a file of embeddings", holds_features)
@@ -55,7 +57,7 @@ def encode_to_file(
     total, skipped = 0, {}
     with replacing(out) as partial, partial.open("wb") as stream, task("Encoding", len(paths)) as advance:
         parts = 1 + bool(encoder.manifest.deepstack) + (options.reduction == "select")
-        writer = FeatureWriter(stream, paths, parts, metadata)
+        writer = FeatureWriter(stream, paths, parts, metadata, dtype)
         for name, result in _encoded(encoder, paths, options):
             if isinstance(result, ImageFeatures):
                 writer.add(name, result)

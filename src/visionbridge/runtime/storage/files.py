@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load
+from safetensors import SafetensorError, deserialize, safe_open
 
 from visionbridge.bundle.folder import PathLike
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.storage.dtypes import Dtype, from_stored, to_stored
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _ENTRY_BYTES = 128
-_DTYPES = {"float32": "F32", "int64": "I64"}
 
 
 def _tensors(name: str, image: ImageFeatures) -> Iterator[tuple[str, np.ndarray]]:
@@ -28,8 +27,8 @@ def _tensors(name: str, image: ImageFeatures) -> Iterator[tuple[str, np.ndarray]
 class _Header:
     """A safetensors header. The library cannot write a file a tensor at a time, nor without copying each."""
 
-    def __init__(self, metadata: Mapping[str, str]) -> None:
-        self._metadata, self._size = dict(metadata), 0
+    def __init__(self, metadata: Mapping[str, str], dtype: Dtype) -> None:
+        self._metadata, self._dtype, self._size = dict(metadata), dtype, 0
         self._entries: dict[str, Any] = {}
         self._grids: dict[str, tuple[int, int]] = {}
 
@@ -38,10 +37,11 @@ class _Header:
         if image.prompt is not None:
             self._metadata["prompt"] = image.prompt
         for key, tensor in _tensors(name, image):
-            span = [self._size, self._size + tensor.nbytes]
-            self._entries[key] = {"dtype": _DTYPES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
-            self._size += tensor.nbytes
-            data.append(np.ascontiguousarray(tensor).data.cast("B"))
+            kind, stored = to_stored(tensor, self._dtype)
+            span = [self._size, self._size + stored.nbytes]
+            self._entries[key] = {"dtype": kind, "shape": stored.shape, "data_offsets": span}
+            self._size += stored.nbytes
+            data.append(stored.data.cast("B"))
         return data
 
     def to_bytes(self, length: int = 0) -> bytes:
@@ -52,9 +52,11 @@ class _Header:
         return len(text).to_bytes(8, "little") + text
 
 
-def file_parts(images: Mapping[str, ImageFeatures], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
+def file_parts(
+    images: Mapping[str, ImageFeatures], metadata: Mapping[str, str], dtype: Dtype = "float32"
+) -> list[bytes | memoryview]:
     """A whole file, as its header and views of the images' own memory."""
-    header = _Header(metadata)
+    header = _Header(metadata, dtype)
     data = [part for name, image in images.items() for part in header.add(name, image)]
     return [header.to_bytes(), *data]
 
@@ -75,8 +77,10 @@ def has_metadata(path: Path, key: str) -> bool:
 class FeatureWriter:
     """Writes images as they come, after room for a header that could hold all of `names`. `parts` counts tensors."""
 
-    def __init__(self, stream: BinaryIO, names: Collection[str], parts: int, metadata: Mapping[str, str]) -> None:
-        self._stream, self._header = stream, _Header(metadata)
+    def __init__(
+        self, stream: BinaryIO, names: Collection[str], parts: int, metadata: Mapping[str, str], dtype: Dtype
+    ) -> None:
+        self._stream, self._header = stream, _Header(metadata, dtype)
         room = sum(parts * (len(json.dumps(n)) + _ENTRY_BYTES) + len(json.dumps(json.dumps(n))) + 24 for n in names)
         self._room = (room + len(json.dumps(dict(metadata))) + _ENTRY_BYTES) // 8 * 8
         if self._room > _LARGEST_HEADER:
@@ -98,14 +102,15 @@ def load_features(source: PathLike | bytes) -> dict[str, ImageFeatures]:
         source: The path of a file that `visionbridge encode` wrote, or the body of the service's reply.
 
     Returns:
-        Each image's `ImageFeatures` by its name, in the order that they were encoded.
+        Each image's `ImageFeatures` by its name, in the order that they were encoded. They are float32, whatever
+        they were stored in.
 
     Raises:
         VisionBridgeError: It cannot be read, or is some other kind of safetensors file.
     """
     try:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
-        tensors = load(data)
+        tensors = {name: from_stored(t["dtype"], t["shape"], t["data"]) for name, t in deserialize(data)}
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
         return {
             name: ImageFeatures(

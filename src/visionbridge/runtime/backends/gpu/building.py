@@ -51,6 +51,8 @@ def build_engine(
             `max_memory`.
     """
     opened, wanted = Bundle.open(bundle), parse_precision(precision)
+    if opened.hub is not None:
+        raise VisionBridgeError("A bundle on the hub cannot be changed. Get a copy with `hf download --local-dir`.")
     if not os.access(opened.folder, os.W_OK):
         raise VisionBridgeError(f"The bundle {opened.folder} is read-only. Build in a copy of it.")
     library, gpu = find_library(), require_gpu(device) if device else find_gpu()
