@@ -1,44 +1,34 @@
-"""The gates' limits: how far results may be from PyTorch's. bundle.gates measures against them."""
+"""The gates' limits: how far results may be from PyTorch's. bundle.gates measures against them.
+
+The figures are in limits.json, which the C++ build embeds too.
+"""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from visionbridge.bundle.manifest import GateResult, Limit, Manifest
 from visionbridge.errors import GateError
+from visionbridge.records import Record
 
 Limits = tuple[Limit, ...]
 
 
-def _cosines(mean: float, worst: float, norm: float) -> Limits:
-    return Limit("mean_cosine", mean, True), Limit("worst_cosine", worst, True), Limit("norm_error", norm)
+class _LimitsFile(Record, frozen=True):
+    sets: dict[str, Limits]
+    gates: dict[str, str]
+    """The name of each gate's set. The gate on a precision's embeddings is called, for example, `fp16 rows`."""
+    before_format_3: dict[str, str]
+    """The gates that had another set in formats 1 and 2."""
 
 
-_HALF, _LOSSY = _cosines(0.9995, 0.99, 0.01), _cosines(0.999, 0.95, 0.03)
-WITH_ANSWERS = _cosines(0.99, 0.90, 0.03)
+_FILE = msgspec.json.decode(Path(__file__).with_name("limits.json").read_bytes(), type=_LimitsFile)
+LIMITS = {gate: _FILE.sets[name] for gate, name in _FILE.gates.items()}
+WITH_ANSWERS = _FILE.sets["8-bit embeddings, looser"]
 """Enough for an 8-bit variant that has also passed the gate on answers."""
-_HALF_ANSWERS = Limit("top1_agreement", 0.98, True), Limit("kl", 0.001), Limit("opening_kl", 0.001)
-_LOSSY_ANSWERS = Limit("top1_agreement", 0.95, True), Limit("kl", 0.005), Limit("opening_kl", 0.005)
-LIMITS: dict[str, Limits] = {
-    "pixels": (Limit("max_levels", 2), Limit("mean_levels", 0.1)),
-    "prompt": (Limit("different_prompts", 0),),
-    "image use": (Limit("wrong_image_kl", 1e-4, True),),
-    "fp32 rows": (Limit("mean_relative_error", 1e-4), Limit("relative_error", 5e-3)),
-    "fp16 rows": _HALF,
-    "bf16 rows": _HALF,
-    "int8 rows": _LOSSY,
-    "fp8 rows": _LOSSY,
-    "fp32 answers": (Limit("different_answers", 0),),
-    "fp16 answers": _HALF_ANSWERS,
-    "bf16 answers": _HALF_ANSWERS,
-    "int8 answers": _LOSSY_ANSWERS,
-    "fp8 answers": _LOSSY_ANSWERS,
-}
-_BEFORE_FORMAT_3 = LIMITS | {
-    "fp32 rows": (Limit("relative_error", 1e-4),),
-    "int8 rows": WITH_ANSWERS,
-    "fp8 rows": WITH_ANSWERS,
-}
+_BEFORE_FORMAT_3 = LIMITS | {gate: _FILE.sets[name] for gate, name in _FILE.before_format_3.items()}
 
 
 def with_earlier_limits(manifest: Manifest) -> Manifest:
@@ -50,7 +40,7 @@ def with_earlier_limits(manifest: Manifest) -> Manifest:
 
 
 def judge(gate: str, metrics: Mapping[str, float], simulated: bool = False, limits: Limits = ()) -> GateResult:
-    """By the gate's own limits, unless others are given."""
+    """Compare the metrics with `limits`, or with the gate's own limits if none are given."""
     limits = limits or LIMITS[gate]
     failures = tuple(
         f"{limit.metric} is {metrics[limit.metric]:.6g}, and must be {limit}"
@@ -66,7 +56,7 @@ def enforce(results: Sequence[GateResult], subject: str, cause: str = "") -> Non
 
 
 def limit_of(result: GateResult, metric: str) -> Limit | None:
-    """None for a figure that is only reported."""
+    """The limit that a metric was judged by, or None if it was only reported."""
     return next((limit for limit in result.limits if limit.metric == metric), None)
 
 
