@@ -29,10 +29,16 @@ if(VISIONBRIDGE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(visionbridge SHARED
-  src/api.cpp src/arranging.cpp src/bundle.cpp src/choice.cpp src/decoding.cpp src/encoding.cpp src/geometry.cpp
-  src/jpeg.cpp src/manifest.cpp src/onnx_runtime.cpp src/parallel.cpp src/png.cpp src/probes.cpp src/prompts.cpp
-  src/resizing.cpp src/stitching.cpp src/tiling.cpp)
+# The gates' limits are the Python package's own file, embedded as a string.
+set(limits_file ${CMAKE_CURRENT_SOURCE_DIR}/../src/visionbridge/bundle/limits.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${limits_file})
+file(READ ${limits_file} limits_json)
+configure_file(src/bundle/limits.hpp.in generated/bundle/limits.hpp @ONLY)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/*.cpp)
+list(REMOVE_ITEM sources src/backends/tensorrt.cpp)  # added below, if TensorRT is found
+add_library(visionbridge SHARED ${sources})
+target_include_directories(visionbridge PRIVATE src ${CMAKE_CURRENT_BINARY_DIR}/generated)
 add_library(visionbridge::visionbridge ALIAS visionbridge)
 set_target_properties(visionbridge PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
@@ -56,7 +62,7 @@ find_path(TensorRT_INCLUDE_DIR NvInferRuntime.h HINTS ${TensorRT_ROOT} PATH_SUFF
 find_library(TensorRT_LIBRARY nvinfer HINTS ${TensorRT_ROOT} PATH_SUFFIXES lib)
 if(TensorRT_INCLUDE_DIR AND TensorRT_LIBRARY)
   find_package(CUDAToolkit REQUIRED)
-  target_sources(visionbridge PRIVATE src/tensorrt.cpp)
+  target_sources(visionbridge PRIVATE src/backends/tensorrt.cpp)
   target_compile_definitions(visionbridge PRIVATE VISIONBRIDGE_TENSORRT)
   target_include_directories(visionbridge SYSTEM PRIVATE ${TensorRT_INCLUDE_DIR})
   target_link_libraries(visionbridge PRIVATE ${TensorRT_LIBRARY} CUDA::cudart)

@@ -1,4 +1,4 @@
-// Feeds a bundle's rows to llama.cpp's C API, and prints the greedy answer.
+// Feeds a bundle's embeddings to llama.cpp's C API, and prints the greedy answer.
 //   visionbridge-llama BUNDLE MODEL.gguf IMAGE PROMPT
 // PROMPT is as the model's chat template gives it, with one marker for the image.
 #include <llama.h>
@@ -51,7 +51,7 @@ void answer(const char* bundle, const char* model_file, const char* image_file, 
   settings.n_ctx = settings.n_batch = uint32_t(ids.size()) + kLongestAnswer;
   const auto context = own(llama_init_from_model(model.get(), settings), llama_free, "a context");
 
-  // llama.cpp looks text up itself, so runs of ids and runs of rows take turns.
+  // llama.cpp looks text up itself, so runs of ids and runs of embeddings take turns.
   float* rows = features.rows.data();
   for (auto begin = ids.begin(); begin != ids.end();) {
     const auto end = std::find_if(begin, ids.end(), [&](llama_token id) { return is_row(id) != is_row(*begin); });

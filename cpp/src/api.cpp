@@ -2,11 +2,11 @@
 #include <cstdio>
 #include <cstring>
 
-#include "decoding.hpp"
 #include "encoding.hpp"
 #include "error.hpp"
+#include "media/decoding.hpp"
 #include "parallel.hpp"
-#include "prompts.hpp"
+#include "prompting/prompts.hpp"
 
 struct vb_encoder {
   std::shared_ptr<const vb::Bundle> bundle;
@@ -16,7 +16,7 @@ struct vb_encoder {
 };
 
 struct vb_batch {
-  vb::Batch batch;
+  vb::PreparedImages prepared;
 };
 
 namespace {
@@ -47,7 +47,7 @@ vb_status guarded(std::initializer_list<const void*> pointers, Work work) noexce
   }
 }
 
-void give(const std::string& result, char* text, size_t capacity, size_t* needed) {
+void copy_out(const std::string& result, char* text, size_t capacity, size_t* needed) {
   *needed = result.size() + 1;
   vb::require_room("text", text, capacity, *needed);
   std::memcpy(text, result.c_str(), *needed);
@@ -56,10 +56,10 @@ void give(const std::string& result, char* text, size_t capacity, size_t* needed
 vb_status encode(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
                  const vb::OnDevice* device) {
   return guarded({encoder, batch}, [&] {
-    if (batch->batch.bundle != encoder->bundle)
+    if (batch->prepared.bundle != encoder->bundle)
       vb::fail(VB_INVALID_ARGUMENT, "The batch was prepared by another encoder.");
-    vb::require_room("rows", rows, capacity, batch->batch.values);
-    vb::encode(batch->batch, *encoder->backend, device ? nullptr : rows, device);
+    vb::require_room("rows", rows, capacity, batch->prepared.values);
+    vb::encode(batch->prepared, *encoder->backend, device ? nullptr : rows, device);
   });
 }
 
@@ -76,9 +76,9 @@ vb_status vb_open(const char* bundle, const vb_options* options, vb_encoder** en
     auto opened = std::make_unique<vb_encoder>();
     opened->bundle = std::make_shared<vb::Bundle>(bundle);
     opened->threads = given.threads ? size_t(given.threads) : vb::cores();
-    opened->backend = vb::open_backend(*opened->bundle, given.backend ? given.backend : "auto",
-                                       given.precision ? given.precision : "auto", given.device, opened->threads,
-                                       opened->passed_over);
+    const vb::BackendOptions wanted{given.backend ? given.backend : "auto", given.precision ? given.precision : "auto",
+                                    given.device, opened->threads};
+    opened->backend = vb::open_backend(*opened->bundle, wanted, opened->passed_over);
     if (const std::string& name = opened->bundle->manifest().text.tokenizer; !name.empty())
       opened->tokenizer = opened->bundle->checked(name).string();
     *encoder = opened.release();
@@ -128,17 +128,17 @@ void vb_batch_free(vb_batch* batch) { delete batch; }
 
 vb_status vb_batch_shapes(const vb_batch* batch, const vb_shape** shapes, size_t* count, size_t* values) {
   return guarded({batch, shapes, count, values}, [&] {
-    *shapes = batch->batch.shapes.data();
-    *count = batch->batch.shapes.size();
-    *values = batch->batch.values;
+    *shapes = batch->prepared.shapes.data();
+    *count = batch->prepared.shapes.size();
+    *values = batch->prepared.values;
   });
 }
 
 vb_status vb_batch_pixels(const vb_batch* batch, size_t index, const uint8_t** pixels, size_t* size) {
   return guarded({batch, pixels, size}, [&] {
-    if (index >= batch->batch.images.size()) vb::fail(VB_INVALID_ARGUMENT, "The batch has no image ", index, ".");
-    *pixels = batch->batch.images[index].tiles.get();
-    *size = batch->batch.images[index].size;
+    if (index >= batch->prepared.images.size()) vb::fail(VB_INVALID_ARGUMENT, "The batch has no image ", index, ".");
+    *pixels = batch->prepared.images[index].tiles.get();
+    *size = batch->prepared.images[index].size;
   });
 }
 
@@ -154,15 +154,16 @@ vb_status vb_encode_device(const vb_encoder* encoder, const vb_batch* batch, flo
 
 vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* shape, char* text, size_t capacity,
                               size_t* needed) {
-  return guarded({encoder, shape, needed},
-                 [&] { give(vb::placeholder_text(encoder->bundle->manifest().text, *shape), text, capacity, needed); });
+  return guarded({encoder, shape, needed}, [&] {
+    copy_out(vb::placeholder_text(encoder->bundle->manifest().text, *shape), text, capacity, needed);
+  });
 }
 
 vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const vb_shape* shapes, size_t count,
                            char* text, size_t capacity, size_t* needed) {
   return guarded({encoder, prompt, needed}, [&] {
     vb::require_room("shapes", shapes, count, count);
-    give(vb::expand_prompt(encoder->bundle->manifest().text, prompt, shapes, count), text, capacity, needed);
+    copy_out(vb::expand_prompt(encoder->bundle->manifest().text, prompt, shapes, count), text, capacity, needed);
   });
 }
 

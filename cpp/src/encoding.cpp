@@ -4,28 +4,29 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "arranging.hpp"
-#include "decoding.hpp"
 #include "error.hpp"
+#include "media/decoding.hpp"
+#include "media/tiling.hpp"
 #include "parallel.hpp"
-#include "tiling.hpp"
+#include "postprocess.hpp"
 
 namespace vb {
 namespace {
 
-// A tile, or a whole picture as cells.
+// A tile, or a whole picture as merged patches.
 struct Item {
   std::string_view pixels;
-  int64_t rows;
-  size_t offset;  // of its rows, among those of all items
+  int64_t tokens;
+  size_t offset;  // of its embeddings, among those of all items
 };
+// Rows and columns of merged patches, or zeros for a tile.
 using Grid = std::pair<int64_t, int64_t>;
 
-void require_finite(const float* rows, size_t values, const std::string& precision) {
+void require_finite(const float* embeddings, size_t values, const std::string& precision) {
   uint32_t bad = 0;
   for (size_t index = 0; index < values; ++index) {
     uint32_t bits;
-    std::memcpy(&bits, rows + index, 4);
+    std::memcpy(&bits, embeddings + index, 4);
     bad |= (bits & 0x7f800000) == 0x7f800000;
   }
   if (bad)
@@ -33,17 +34,18 @@ void require_finite(const float* rows, size_t values, const std::string& precisi
          " tower gave NaN or infinity for this input. Use precision bf16 or fp32 for it.");
 }
 
-// Runs items of one shape, and no two equal ones. `device`, if any, has the layout of `rows`.
-void run_group(const Batch& batch, const Backend& backend, Grid grid, const std::vector<Item>& items, float* rows,
-               const OnDevice* device) {
-  const Manifest& manifest = batch.bundle->manifest();
-  Shape shape{manifest.geometry.tile.height, manifest.geometry.tile.width, 3};
-  std::vector<Table> tables = batch.tables;
+// Runs items of one shape through the tower. Equal items are run once, and their embeddings copied. `device`, if any,
+// has the layout of `embeddings`.
+void run_group(const PreparedImages& prepared, const Backend& backend, Grid grid, const std::vector<Item>& items,
+               float* embeddings, const OnDevice* device) {
+  const Manifest& manifest = prepared.bundle->manifest();
+  Shape shape{manifest.geometry->tile.height, manifest.geometry->tile.width, 3};
+  std::vector<Table> tables = prepared.tables;
   if (grid.first) {
     shape.insert(shape.begin(), grid.first * grid.second);
-    for (Table& table : grid_tables(manifest.geometry, {grid.first, grid.second})) tables.push_back(std::move(table));
+    for (Table& table : manifest.geometry->tables({grid.first, grid.second})) tables.push_back(std::move(table));
   }
-  const size_t limit = backend.max_batch(shape), values = items[0].rows * manifest.hidden_size;
+  const size_t limit = backend.max_batch(shape), values = items[0].tokens * manifest.hidden_size;
   if (!limit)
     fail(VB_UNAVAILABLE, "The engine cannot take an image of ", shape[0], " tokens. Build it again with --max-tokens ",
          shape[0], ".");
@@ -56,108 +58,114 @@ void run_group(const Batch& batch, const Backend& backend, Grid grid, const std:
     const auto [first, fresh] = items.size() > 1 ? seen.emplace(item.pixels, item.offset) : std::pair(seen.end(), true);
     fresh ? different.push_back(item) : repeats.push_back({item.offset, first->second});
   }
-  // The fewest passes, all about as large, since a short remainder wastes a whole one.
-  const size_t count = different.size(), passes = (count + limit - 1) / limit;
+  // Use the fewest batches and make them about equal, since a small last batch costs nearly as much as a full one.
+  const size_t count = different.size(), batches = (count + limit - 1) / limit;
   std::vector<uint8_t> gathered;
   std::vector<float> scattered;
-  for (size_t pass = 0; pass < passes; ++pass) {
-    const Item *begin = different.data() + count * pass / passes, *end = different.data() + count * (pass + 1) / passes;
-    bool pixels_adjoin = true, rows_adjoin = true;
+  for (size_t batch = 0; batch < batches; ++batch) {
+    const Item *begin = different.data() + count * batch / batches,
+               *end = different.data() + count * (batch + 1) / batches;
+    bool pixels_adjoin = true, embeddings_adjoin = true;
     for (const Item* item = begin; item + 1 < end; ++item) {
       pixels_adjoin &= item->pixels.data() + item->pixels.size() == item[1].pixels.data();
-      rows_adjoin &= item->offset + values == item[1].offset;
+      embeddings_adjoin &= item->offset + values == item[1].offset;
     }
     gathered.clear();
     for (const Item* item = begin; !pixels_adjoin && item < end; ++item)
       gathered.insert(gathered.end(), item->pixels.begin(), item->pixels.end());
     shape[0] = end - begin;
-    scattered.resize(rows_adjoin ? 0 : shape[0] * values);
-    float* target = rows_adjoin ? rows + begin->offset : scattered.data();
-    const OnDevice place{device ? device->rows + begin->offset : nullptr, device ? device->stream : nullptr};
+    scattered.resize(embeddings_adjoin ? 0 : shape[0] * values);
+    float* target = embeddings_adjoin ? embeddings + begin->offset : scattered.data();
+    const OnDevice place{device ? device->embeddings + begin->offset : nullptr, device ? device->stream : nullptr};
     const auto* pixels = pixels_adjoin ? reinterpret_cast<const uint8_t*>(begin->pixels.data()) : gathered.data();
     backend.run({pixels,
                  shape,
                  tables,
                  target,
-                 {shape[0], begin->rows, manifest.hidden_size},
-                 device && rows_adjoin ? &place : nullptr});
+                 {shape[0], begin->tokens, manifest.hidden_size},
+                 device && embeddings_adjoin ? &place : nullptr});
     require_finite(target, shape[0] * values, backend.precision);
-    for (const Item* item = begin; !rows_adjoin && item < end; ++item) {
-      std::memcpy(rows + item->offset, target + (item - begin) * values, values * sizeof(float));
-      if (device) backend.upload(rows + item->offset, values, {device->rows + item->offset, device->stream});
+    for (const Item* item = begin; !embeddings_adjoin && item < end; ++item) {
+      std::memcpy(embeddings + item->offset, target + (item - begin) * values, values * sizeof(float));
+      if (device)
+        backend.upload(embeddings + item->offset, values, {device->embeddings + item->offset, device->stream});
     }
   }
   for (const auto& [offset, source] : repeats) {
-    std::memcpy(rows + offset, rows + source, values * sizeof(float));
-    if (device) backend.upload(rows + offset, values, {device->rows + offset, device->stream});
+    std::memcpy(embeddings + offset, embeddings + source, values * sizeof(float));
+    if (device) backend.upload(embeddings + offset, values, {device->embeddings + offset, device->stream});
   }
 }
 
 }  // namespace
 
-vb_shape shape_of(const Plan& plan) { return {size_t(plan.tokens), size_t(plan.grid.rows), size_t(plan.grid.columns)}; }
+vb_shape shape_of(const PreprocessingPlan& plan) {
+  return {size_t(plan.tokens), size_t(plan.grid.rows), size_t(plan.grid.columns)};
+}
 
-Batch prepare(std::shared_ptr<const Bundle> bundle, const vb_image* images, size_t count,
-              const vb_prepare_options& options, size_t threads) {
+PreparedImages prepare(std::shared_ptr<const Bundle> bundle, const vb_image* images, size_t count,
+                       const vb_prepare_options& options, size_t threads) {
   const Manifest& manifest = bundle->manifest();
-  Batch batch{bundle, std::vector<Prepared>(count), {}, {}};
+  PreparedImages prepared{bundle, std::vector<PreparedImage>(count), {}, {}};
   if (const size_t longest = manifest.longest_instruction) {
     const size_t length = options.instruction ? options.instruction_length : 0;
     if (!length || length > longest)
-      fail(VB_INVALID_ARGUMENT, "This model's rows depend on the question. Pass 1 to ", longest,
+      fail(VB_INVALID_ARGUMENT, "This model's embeddings depend on the question. Pass 1 to ", longest,
            " of its ids as the instruction.");
-    batch.tables.push_back({"instruction", {int64_t(length)}, {options.instruction, options.instruction + length}});
+    prepared.tables.push_back({"instruction", {int64_t(length)}, {options.instruction, options.instruction + length}});
   }
   parallel_for(count, threads, [&](size_t index) {
     try {
       const Picture picture = decode(images[index]);
-      Prepared& image = batch.images[index];
+      PreparedImage& image = prepared.images[index];
       image.plan = plan_image(manifest, picture.size, options.together && count > 1);
-      image.size = image.plan.tiles * manifest.geometry.tile.area() * 3;
+      image.size = image.plan.tiles * manifest.geometry->tile.area() * 3;
       image.tiles.reset(new uint8_t[image.size]);
-      make_tiles(picture, image.plan, manifest.geometry, image.tiles.get(), std::clamp<size_t>(threads / count, 1, 8));
+      make_tiles(picture, image.plan, *manifest.geometry, image.tiles.get(), std::clamp<size_t>(threads / count, 1, 8));
     } catch (const Failure& failure) {
       fail(failure.status, "Cannot read image ", index, ": ", failure.what());
     }
   });
-  for (const Prepared& image : batch.images) {
-    batch.shapes.push_back(shape_of(image.plan));
-    batch.values += image.plan.tokens * (1 + manifest.deepstack) * manifest.hidden_size;
+  for (const PreparedImage& image : prepared.images) {
+    prepared.shapes.push_back(shape_of(image.plan));
+    prepared.values += image.plan.tokens * (1 + manifest.deepstack) * manifest.hidden_size;
   }
-  return batch;
+  return prepared;
 }
 
-void encode(const Batch& batch, const Backend& backend, float* rows, const OnDevice* device) {
-  const Manifest& manifest = batch.bundle->manifest();
-  const size_t tile_bytes = manifest.geometry.tile.area() * 3;
+void encode(const PreparedImages& prepared, const Backend& backend, float* embeddings, const OnDevice* device) {
+  const Manifest& manifest = prepared.bundle->manifest();
+  const size_t tile_bytes = manifest.geometry->tile.area() * 3;
   std::map<Grid, std::vector<Item>> groups;
   std::vector<size_t> starts;
   size_t values = 0;
-  bool rearranged = false;
-  for (const Prepared& image : batch.images) {
+  bool needs_postprocess = false;
+  for (const PreparedImage& image : prepared.images) {
     starts.push_back(values);
-    rearranged |= image.plan.unpadding.has_value();
+    needs_postprocess |= image.plan.unpadding.has_value();
     const char* pixels = reinterpret_cast<const char*>(image.tiles.get());
     for (const Cut& cut : image.plan.native ? image.plan.cuts : std::vector<Cut>(image.plan.tiles)) {
-      const int64_t tiles = cut.rows * cut.columns,
-                    count = manifest.rows_per_item ? manifest.rows_per_item : tiles * (1 + manifest.deepstack);
+      const int64_t tiles = cut.rows * cut.columns, count = manifest.embeddings_per_item
+                                                                ? manifest.embeddings_per_item
+                                                                : tiles * (1 + manifest.deepstack);
       groups[image.plan.native ? Grid{cut.rows, cut.columns} : Grid{}].push_back(
           {{pixels, tiles * tile_bytes}, count, values});
       pixels += tiles * tile_bytes;
       values += count * manifest.hidden_size;
     }
   }
-  if (device) backend.upload(nullptr, 0, *device);  // so that a backend that cannot is known before the work is done
-  // Unless they must be rearranged, the items' rows are already in the caller's order, and are written in place.
-  std::vector<float> raw(rearranged || !rows ? values : 0);
+  if (device) backend.upload(nullptr, 0, *device);  // fails early if this backend cannot write to a GPU
+  // Unless they need postprocessing, the items' embeddings are already in the caller's order, and are written in place.
+  std::vector<float> raw(needs_postprocess || !embeddings ? values : 0);
   for (const auto& [grid, items] : groups)
-    run_group(batch, backend, grid, items, raw.empty() ? rows : raw.data(), rearranged ? nullptr : device);
-  if (!rearranged) return;
-  std::vector<float> arranged(rows ? 0 : batch.values);
-  float* target = rows ? rows : arranged.data();
+    run_group(prepared, backend, grid, items, raw.empty() ? embeddings : raw.data(),
+              needs_postprocess ? nullptr : device);
+  if (!needs_postprocess) return;
+  std::vector<float> finished(embeddings ? 0 : prepared.values);
+  float* target = embeddings ? embeddings : finished.data();
   for (size_t index = 0; index < starts.size(); ++index)
-    target = arrange(batch.images[index].plan, &raw[starts[index]], manifest.hidden_size, target);
-  if (device) backend.upload(arranged.data(), arranged.size(), *device);
+    target = postprocess(prepared.images[index].plan, &raw[starts[index]], manifest.hidden_size, target);
+  if (device) backend.upload(finished.data(), finished.size(), *device);
 }
 
 }  // namespace vb

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The cores' worth of time that a container allows: the least of its control group's and of those above that.
+// A container's CPU quota, in cores: the smallest quota of its control group and of the groups above it.
 double cpu_quota() {
   double least = INFINITY;
   std::ifstream groups("/proc/self/cgroup");

@@ -9,7 +9,7 @@
 
 namespace vb {
 
-// Those that this process may really use, within its container's quota.
+// The number of cores that this process may use, within its container's quota.
 size_t cores();
 
 // Calls work(index) for each index. An exception stops the rest, and is thrown here.

@@ -1,4 +1,4 @@
-// Encodes one image into a .npy file of [tokens, hidden], or with DeepStack rows, [1 + layers, tokens, hidden].
+// Encodes one image into a .npy file of [tokens, hidden], or with DeepStack layers, [1 + layers, tokens, hidden].
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -29,7 +29,7 @@ std::string read_file(const std::string& path) {
   return bytes.str();
 }
 
-// As `write_npy` writes them. An empty file holds nothing to lose.
+// Whether a file may be replaced: it has the header that `write_npy` writes, or it is empty.
 bool holds_embeddings(const fs::path& path) {
   if (!fs::is_regular_file(path)) return false;
   std::string header(128, '\0');
@@ -68,8 +68,8 @@ void print_times(const visionbridge::Encoder& encoder, const vb_image& image, co
     auto elapsed = [&] { return std::chrono::duration<double>(Clock::now() - start).count(); };
     const visionbridge::Batch batch = encoder.prepare({image}, options);
     preparing.push_back(elapsed());
-    std::vector<float> rows(batch.values());
-    encoder.encode(batch, rows.data(), rows.size());
+    std::vector<float> embeddings(batch.values());
+    encoder.encode(batch, embeddings.data(), embeddings.size());
     whole.push_back(elapsed());
   }
   for (auto* times : {&preparing, &whole}) std::sort(times->begin(), times->end());

@@ -1,4 +1,32 @@
-/* Image bytes to LLM-ready rows, from a visionbridge bundle. docs/cpp.md is the guide.
+/* Image bytes to an LLM's input embeddings, from a visionbridge bundle. docs/cpp.md is the guide.
+ *
+ * This encodes one JPEG or PNG file that is in memory:
+ *
+ *   vb_encoder* encoder = NULL;
+ *   vb_batch* batch = NULL;
+ *   const vb_image image = {file_bytes, file_size, 0, 0, 0};
+ *   const vb_shape* shapes = NULL;
+ *   size_t count = 0, values = 0;
+ *   float* embeddings = NULL;
+ *
+ *   vb_status status = vb_open("smolvlm", NULL, &encoder);
+ *   if (!status) status = vb_prepare(encoder, &image, 1, NULL, &batch);
+ *   if (!status) status = vb_batch_shapes(batch, &shapes, &count, &values);
+ *   if (!status) status = vb_encode(encoder, batch, embeddings = malloc(values * sizeof(float)), values);
+ *   if (!status) printf("%zu tokens, starting with %f\n", shapes[0].tokens, embeddings[0]);
+ *   if (status) fprintf(stderr, "%s\n", vb_last_error());
+ *
+ *   free(embeddings);
+ *   vb_batch_free(batch);
+ *   vb_close(encoder);
+ *
+ * Who owns what:
+ *   - You own every buffer and string that you pass in, for input or for output. None is used after the call returns.
+ *   - You release an encoder with vb_close, and a batch with vb_batch_free, in either order. Both accept null.
+ *   - The encoder owns the strings in vb_info, and the batch owns what vb_batch_shapes and vb_batch_pixels point to.
+ *     They last as long as their owner. The library owns the string from vb_last_error. Never free any of these.
+ *
+ * A parameter or field called `rows` holds images' embeddings: hidden_size floats for each token.
  *
  * No function throws. Any number of threads may share an encoder, and a batch once it is prepared. Zeroed option
  * structs, or null pointers to them, mean the defaults. Capacities count elements, not bytes. */
@@ -53,13 +81,13 @@ typedef struct vb_info {
   const char* passed_over; /* Why "auto" did not take a faster backend, or "". */
   const char* tokenizer;   /* The path of tokenizer.json, or "". */
   const char* marker;      /* What stands for an image in a chat template's text. */
-  const char* place;       /* Where rows go: "marker", "front" or "cross_attention". */
+  const char* place;       /* Where embeddings go: "marker", "front" or "cross_attention". */
   const char* attention;   /* What the LLM attends to in both directions: "causal", "images" or "prompt". */
   int64_t placeholder_id;
   size_t hidden_size;
-  size_t deepstack;           /* Layers of DeepStack rows. */
+  size_t deepstack;           /* The number of DeepStack layers. */
   size_t position_axes;       /* 1, or 3 for M-RoPE. */
-  float embedding_scale;      /* What the LLM multiplies its table's rows by. */
+  float embedding_scale;      /* What the LLM multiplies its text embeddings by. */
   int32_t add_special_tokens; /* vb_needs_special_tokens, for a text that lacks the tokenizer's first token. */
   int32_t reads_instruction;
 } vb_info;
@@ -68,13 +96,13 @@ VB_API vb_status vb_open(const char* bundle, const vb_options* options, vb_encod
 VB_API void vb_close(vb_encoder* encoder);
 VB_API vb_status vb_get_info(const vb_encoder* encoder, vb_info* info);
 
-/* One image's rows are [1 + deepstack, tokens, hidden_size] floats, and the next image's follow them. */
+/* One image's embeddings are [1 + deepstack, tokens, hidden_size] floats, and the next image's follow them. */
 typedef struct vb_shape {
   size_t tokens;
   size_t grid_rows, grid_columns;
 } vb_shape;
 
-/* For an upright image of this size, without running anything. */
+/* The shape of an upright image of this size, without running anything. */
 VB_API vb_status vb_count_tokens(const vb_encoder* encoder, size_t width, size_t height, vb_shape* shape);
 
 /* A JPEG or PNG file's bytes if width and height are 0, and otherwise RGB pixels. */
@@ -95,13 +123,14 @@ typedef struct vb_prepare_options {
 VB_API vb_status vb_prepare(const vb_encoder* encoder, const vb_image* images, size_t count,
                             const vb_prepare_options* options, vb_batch** batch);
 VB_API void vb_batch_free(vb_batch* batch);
-/* One shape for each image, and the floats that all their rows take. */
+/* One shape for each image, and the floats that all their embeddings take. */
 VB_API vb_status vb_batch_shapes(const vb_batch* batch, const vb_shape** shapes, size_t* count, size_t* values);
 /* What the tower is given of one image: [tiles, height, width, 3]. */
 VB_API vb_status vb_batch_pixels(const vb_batch* batch, size_t index, const uint8_t** pixels, size_t* size);
 
+/* Runs the tower. `rows` is your host memory, with room for the `values` floats that vb_batch_shapes gave. */
 VB_API vb_status vb_encode(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity);
-/* The same into GPU memory, on the caller's cudaStream_t, for the tensorrt backend. It returns once they are there. */
+/* As vb_encode, into GPU memory and on your cudaStream_t. It needs the tensorrt backend, and waits for the stream. */
 VB_API vb_status vb_encode_device(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
                                   void* stream);
 
@@ -111,21 +140,21 @@ VB_API vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* 
 /* A chat template's text with each marker expanded, and with whatever else the model's processor adds. */
 VB_API vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const vb_shape* shapes, size_t count,
                                   char* text, size_t capacity, size_t* needed);
-/* Whether to tokenize vb_expand_prompt's text with special tokens: not if a chat template has written the first. */
+/* Whether to tokenize vb_expand_prompt's text with special tokens: not if it already has the first token. */
 VB_API vb_status vb_needs_special_tokens(const vb_encoder* encoder, const char* text, int32_t* needs);
 
 typedef enum vb_dtype { VB_FLOAT32 = 0, VB_FLOAT16, VB_BFLOAT16 } vb_dtype;
 
 /* One unpadded sequence, in host memory. An output that the model needs may not be null. */
 typedef struct vb_stitch_arguments {
-  const int64_t* ids; /* Expanded. */
+  const int64_t* ids; /* The tokens of vb_expand_prompt's text. */
   size_t length;
   const vb_shape* shapes;
   size_t count;
   const float* rows;
   size_t rows_size;
   int32_t dtype;    /* A vb_dtype, for the next two buffers. */
-  void* embeddings; /* [length, hidden_size]. Only the placeholders' rows are written. */
+  void* embeddings; /* [length, hidden_size]. Written only at the placeholders. */
   size_t embeddings_capacity;
   void* deepstack; /* [deepstack, length, hidden_size], zero at text. */
   size_t deepstack_capacity;
@@ -135,7 +164,8 @@ typedef struct vb_stitch_arguments {
   size_t token_types_capacity;
 } vb_stitch_arguments;
 
-/* If it fails, it has written nothing. */
+/* Puts each image's embeddings at its placeholders, and writes the other outputs. If it fails, it has written nothing.
+ */
 VB_API vb_status vb_stitch(const vb_encoder* encoder, const vb_stitch_arguments* arguments);
 
 #ifdef __cplusplus

@@ -1,4 +1,5 @@
-// Owners and exceptions over the C interface. It is all inline, so only that interface crosses the library's border.
+// C++ classes over the C interface, which free their handles and throw on failure. They are all inline, so the library
+// exports only C. visionbridge.h describes each call.
 #pragma once
 
 #include <memory>
@@ -48,7 +49,7 @@ class Batch {
 
 struct Features {
   std::vector<vb_shape> shapes;
-  std::vector<float> rows;
+  std::vector<float> rows;  // the images' embeddings, one image after another
 };
 
 // What an LLM needs beside its embeddings.

@@ -1,0 +1,65 @@
+// The parts of bundle.json that the runtime uses. docs/bundle-format.md describes them.
+#pragma once
+
+#include "geometry/rule.hpp"
+
+namespace vb {
+
+struct Layout {
+  std::string single = "{rows}";
+  std::optional<std::string> tile;
+  std::string row_end, overview, line_break, fence, spacing, start, after_images, end;
+  std::string place = "front", positions = "flat", attention = "causal";
+  int64_t first_position = 0;
+};
+
+struct Text {
+  std::string tokenizer, placeholder, marker, first_token;
+  int64_t placeholder_id = -200;
+  float embedding_scale = 1;
+  Layout layout;
+};
+
+enum Metric { mean_cosine, worst_cosine, norm_error, mean_relative_error, relative_error, kMetrics };
+inline constexpr std::array<const char*, kMetrics> kMetricNames = {"mean_cosine", "worst_cosine", "norm_error",
+                                                                   "mean_relative_error", "relative_error"};
+
+struct Limit {
+  Metric metric;
+  double bound;
+  bool at_least;
+};
+
+struct Variant {
+  std::string runtime_graph, weights;
+  std::vector<Limit> limits;
+};
+
+struct Engine {
+  std::string file, precision, library, version, target;
+  std::vector<Shape> largest;  // each profile's largest shape of `pixels`
+};
+
+struct File {
+  uint64_t size;
+  std::string sha256;
+};
+
+struct Manifest {
+  int64_t hidden_size, deepstack;
+  int64_t embeddings_per_item;  // kDynamic if there is one for each merged patch
+  int64_t longest_instruction;  // 0 if the tower reads none
+  std::vector<Tensor> inputs;   // `pixels`, and then any tables
+  std::string output, probes;
+  std::shared_ptr<const Rule> geometry;
+  Text text;
+  std::map<std::string, Variant> variants;
+  std::vector<Engine> engines;
+  std::map<std::string, File> files;
+};
+
+// Throws a Failure for another format or a projector alone, and std::exception with the cause for damage. It must
+// accept and refuse what Python does: tests/bundle/manifests.json holds both to the same cases.
+Manifest parse_manifest(const std::string& json);
+
+}  // namespace vb

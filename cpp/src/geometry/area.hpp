@@ -1,0 +1,70 @@
+// The rule of the Qwen-VL models, which they call smart resize.
+#pragma once
+
+#include "geometry/rule.hpp"
+
+namespace vb {
+
+// Round each edge to whole merged patches, within bounds on the number of pixels.
+class Area : public NativeRule {
+ public:
+  explicit Area(Record& settings)
+      : NativeRule(settings),
+        least_(settings["least"].positive(kLargestInt32)),
+        most_(settings["most"].positive(kLargestCeiling)),
+        ratio_limit_(settings["ratio_limit"].positive()) {
+    if (const auto window = settings.nullable("window")) window_ = window->positive(kLargestCount);
+    if (const auto merge = settings.optional("merge")) merge->positive(kLargestCount);  // only Python uses it
+    require_square_tile();
+  }
+
+  PreprocessingPlan plan(Size image) const override {
+    if (ratio(longer(image), shorter(image)) > ratio_limit_)
+      too_thin(image, "which takes proportions of up to " + std::to_string(ratio_limit_) + " to 1");
+    const int64_t side = tile.width;
+    auto both = [&](auto patches) { return Size{int64_t(patches(image.width)), int64_t(patches(image.height))}; };
+    Size grid = both([&](int64_t edge) { return std::nearbyint(ratio(edge, side)); });
+    if (grid.area() * side * side > most_) {
+      const double excess = std::sqrt(ratio(image.area(), most_));
+      grid = both([&](int64_t edge) { return std::max(std::floor(edge / excess / side), 1.0); });
+    } else if (grid.area() * side * side < least_) {
+      const double lack = std::sqrt(ratio(least_, image.area()));
+      grid = both([&](int64_t edge) { return std::ceil(edge * lack / side); });
+    }
+    return stretched_to(grid.width, grid.height);
+  }
+
+  std::vector<Tensor> graph_inputs() const override {
+    std::vector<Tensor> inputs = NativeRule::graph_inputs();
+    if (!window_) return inputs;
+    inputs.push_back({"members", "int32", {"windows", window_ * window_}});
+    inputs.push_back({"slots", "int32", {"tokens"}});
+    return inputs;
+  }
+
+  // With window attention, `members` lists each window's merged patches, with -1 beyond the picture's edge, and `slots`
+  // has each merged patch's index in the flattened `members`.
+  std::vector<Table> tables(Cut grid) const override {
+    std::vector<Table> tables = NativeRule::tables(grid);
+    if (!window_) return tables;
+    const int64_t count = grid.rows * grid.columns, side = window_, across = ceiling(grid.columns, side);
+    const int64_t windows = ceiling(grid.rows, side) * across;
+    Table members{"members", {windows, side * side}, std::vector<int32_t>(windows * side * side, -1)};
+    Table slots{"slots", {count}, {}};
+    for (int64_t patch = 0; patch < count; ++patch) {
+      const int64_t row = patch / grid.columns, column = patch % grid.columns;
+      const int64_t slot = (row / side * across + column / side) * side * side + row % side * side + column % side;
+      members.values[slot] = int32_t(patch);
+      slots.values.push_back(int32_t(slot));
+    }
+    tables.push_back(std::move(members));
+    tables.push_back(std::move(slots));
+    return tables;
+  }
+
+ private:
+  int64_t least_, most_, ratio_limit_;
+  int64_t window_ = 0;  // the edge of an attention window in merged patches, or 0 if there are no windows
+};
+
+}  // namespace vb

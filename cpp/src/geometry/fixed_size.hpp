@@ -1,0 +1,61 @@
+// The rule of CLIP, SigLIP and other towers that see an image as one tile.
+#pragma once
+
+#include "geometry/rule.hpp"
+
+namespace vb {
+
+// Pad to a square, resize, then cut out the centre.
+class FixedSize : public TiledRule {
+ public:
+  explicit FixedSize(Record& settings)
+      : TiledRule(settings),
+        even_crop_(settings.flag("even_crop", false)),
+        tall_first_(settings.flag("tall_first", false)) {
+    if (const Json resize = settings["resize"]; resize.is_list())
+      size_ = resize.size();
+    else
+      shorter_edge_ = resize.positive();
+    if (const auto fill = settings.nullable("square_fill")) {
+      const std::vector<Json> levels = fill->list(3, 3);
+      square_fill_.emplace();
+      for (size_t channel = 0; channel < 3; ++channel)
+        (*square_fill_)[channel] = uint8_t(levels[channel].integer(0, 255));
+    }
+  }
+
+  PreprocessingPlan plan(Size image) const override {
+    PreprocessingPlan plan;
+    Size size = image;
+    if (square_fill_ && size.width != size.height) {
+      size = {longer(image), longer(image)};
+      plan.steps.push_back(Pad{size, *square_fill_});
+    }
+    const Size given = size;
+    if (const int64_t edge = shorter_edge_) {
+      const auto other = int64_t(ratio(edge * longer(size), shorter(size)));
+      size = size.width <= size.height ? Size{edge, other} : Size{other, edge};
+    } else {
+      size = size_;
+    }
+    auto centre = [&](int64_t length, int64_t kept) {
+      const double margin = std::max<int64_t>(length - kept, 0) / 2.0;
+      return Span{length, int64_t(even_crop_ ? std::nearbyint(margin) : margin), std::min(length, kept)};
+    };
+    Span x = centre(size.width, tile.width), y = centre(size.height, tile.height);
+    if (tall_first_ && given.height - size.height > 2 * std::max<int64_t>(given.width - size.width, 0)) {
+      plan.steps.push_back(Resize{{given.width, 0, given.width}, y});
+      y = {y.kept, 0, y.kept};
+    }
+    plan.steps.insert(plan.steps.end(), {Resize{x, y}, Pad{tile, {}}, Cut{}});
+    return plan;
+  }
+
+ private:
+  int64_t shorter_edge_ = 0;  // 0 if the image is resized to `size_`
+  Size size_;
+  std::optional<Colour> square_fill_;
+  bool even_crop_, tall_first_;
+};
+
+}  // namespace vb

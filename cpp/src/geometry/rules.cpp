@@ -1,0 +1,43 @@
+// The table of geometry rules. Nothing else knows which rules there are.
+#include "geometry/area.hpp"
+#include "geometry/best_fit.hpp"
+#include "geometry/box.hpp"
+#include "geometry/closest_ratio.hpp"
+#include "geometry/filled.hpp"
+#include "geometry/fixed_size.hpp"
+#include "geometry/quarters.hpp"
+#include "geometry/tiles.hpp"
+
+namespace vb {
+namespace {
+
+template <class Subclass>
+std::unique_ptr<Rule> make(Record& settings) {
+  return std::make_unique<Subclass>(settings);
+}
+
+constexpr struct {
+  const char* name;  // the manifest's `rule`
+  std::unique_ptr<Rule> (*make)(Record&);
+} kRules[] = {
+    {"area", make<Area>},         {"best_fit", make<BestFit>},
+    {"box", make<Box>},           {"closest_ratio", make<ClosestRatio>},
+    {"filled", make<Filled>},     {"fixed", make<FixedSize>},
+    {"quarters", make<Quarters>}, {"tiles", make<Tiles>},
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> parse_rule(const Json& geometry) {
+  Record settings(geometry);
+  const std::string name = settings["rule"].text();
+  for (const auto& entry : kRules) {
+    if (name != entry.name) continue;
+    std::unique_ptr<Rule> rule = entry.make(settings);
+    settings.finish();
+    return rule;
+  }
+  invalid("unknown geometry rule " + name);
+}
+
+}  // namespace vb

@@ -1,0 +1,115 @@
+#include "prompting/prompts.hpp"
+
+#include "error.hpp"
+
+namespace vb {
+namespace {
+
+constexpr size_t kMostTokens = 1 << 24;
+
+std::string repeated(const std::string& text, size_t count, const std::string& between = "") {
+  std::string result;
+  for (size_t index = 0; index < count; ++index) result += index ? between + text : text;
+  return result;
+}
+
+std::vector<std::string> split(const std::string& text, const std::string& separator) {
+  std::vector<std::string> pieces;
+  size_t start = 0;
+  for (size_t at; !separator.empty() && (at = text.find(separator, start)) != std::string::npos;
+       start = at + separator.size())
+    pieces.push_back(text.substr(start, at - start));
+  pieces.push_back(text.substr(start));
+  return pieces;
+}
+
+std::string replaced(const std::string& text, const std::string& old_part, const std::string& new_part) {
+  std::string result;
+  for (const std::string& piece : split(text, old_part)) result += piece + new_part;
+  return result.substr(0, result.size() - new_part.size());
+}
+
+// What Python's `\s` matches, beyond ASCII too.
+bool starts_with_space(const std::string& text) {
+  const auto byte = [&](size_t index) { return index < text.size() ? static_cast<unsigned char>(text[index]) : 0u; };
+  const unsigned code = byte(0) < 0x80   ? byte(0)
+                        : byte(0) < 0xe0 ? (byte(0) & 31) << 6 | (byte(1) & 63)
+                        : byte(0) < 0xf0 ? (byte(0) & 15) << 12 | (byte(1) & 63) << 6 | (byte(2) & 63)
+                                         : 0;
+  return (code >= 9 && code <= 13) || (code >= 28 && code <= 32) || code == 0x85 || code == 0xa0 || code == 0x1680 ||
+         (code >= 0x2000 && code <= 0x200a) || code == 0x2028 || code == 0x2029 || code == 0x202f || code == 0x205f ||
+         code == 0x3000;
+}
+
+std::string image_text(const Text& text, const vb_shape& shape) {
+  check_shape(shape);
+  const Layout& layout = text.layout;
+  if (!layout.tile || !shape.grid_rows) {
+    const std::string placeholders =
+        layout.line_break.empty()
+            ? repeated(text.placeholder, shape.tokens)
+            : repeated(repeated(text.placeholder, shape.grid_columns), shape.grid_rows, layout.line_break);
+    return replaced(layout.single, "{rows}", placeholders);
+  }
+  std::string result;
+  for (size_t row = 1; row <= shape.grid_rows; ++row) {
+    for (size_t column = 1; column <= shape.grid_columns; ++column)
+      result += replaced(replaced(*layout.tile, "{row}", std::to_string(row)), "{column}", std::to_string(column));
+    result += layout.row_end;
+  }
+  return replaced(result + layout.overview, "{rows}",
+                  repeated(text.placeholder, shape.tokens / (shape.grid_rows * shape.grid_columns + 1)));
+}
+
+void require_tokenizer(const Text& text) {
+  if (text.tokenizer.empty()) fail(VB_UNAVAILABLE, "This bundle has no tokenizer. Export it with one.");
+}
+
+bool has_first_token(const Text& text, const std::string& prompt) {
+  return !text.first_token.empty() && prompt.compare(0, text.first_token.size(), text.first_token) == 0;
+}
+
+}  // namespace
+
+bool needs_special_tokens(const Text& text, const std::string& expanded) {
+  return text.layout.start.empty() && text.layout.after_images.empty() && !has_first_token(text, expanded);
+}
+
+void check_shape(const vb_shape& shape) {
+  if (!shape.tokens || shape.tokens > kMostTokens || shape.grid_rows > kMostTokens ||
+      shape.grid_columns > kMostTokens || shape.grid_rows * shape.grid_columns > kMostTokens)
+    fail(VB_INVALID_ARGUMENT, "A shape must be one that vb_count_tokens or vb_batch_shapes gave.");
+}
+
+std::string placeholder_text(const Text& text, const vb_shape& shape) {
+  require_tokenizer(text);
+  return replaced(image_text(text, shape), text.layout.fence + text.layout.fence, text.layout.fence);
+}
+
+std::string expand_prompt(const Text& text, const std::string& prompt, const vb_shape* shapes, size_t count) {
+  require_tokenizer(text);
+  const Layout& layout = text.layout;
+  if (layout.place == "front") return replaced(prompt, text.marker, "");
+  std::vector<std::string> pieces = split(prompt, text.marker);
+  if (pieces.size() != count + 1)
+    fail(VB_INVALID_ARGUMENT, "The text has ", pieces.size() - 1, " ", text.marker, " placeholders, but ", count,
+         " images were given.");
+  std::string result = has_first_token(text, prompt) ? "" : layout.start;
+  for (size_t index = 0; index <= count; ++index) {
+    std::string& piece = pieces[index];
+    if (layout.spacing == "trimmed")
+      piece.erase(piece.find_last_not_of(' ') + 1).erase(0, piece.find_first_not_of(' '));
+    result += index < count ? piece + image_text(text, shapes[index]) : layout.after_images + piece + layout.end;
+  }
+  result = replaced(result, layout.fence + layout.fence, layout.fence);
+  if (layout.spacing != "after_fence") return result;
+  pieces = split(result, layout.fence);
+  result = pieces[0];
+  for (size_t index = 1; index < pieces.size(); ++index) {
+    const std::string& piece = pieces[index];
+    result += layout.fence + (piece.empty() || piece[0] == '<' || starts_with_space(piece) ? "" : " ") + piece;
+  }
+  return result;
+}
+
+}  // namespace vb
