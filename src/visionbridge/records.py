@@ -4,7 +4,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-Positive = Annotated[int, Meta(gt=0)]
+# The ranges of a manifest's numbers, as in cpp/src/json.hpp. They are far above any model's, and low enough that the
+# C++ runtime's products of them cannot overflow.
+LARGEST_LENGTH, LARGEST_INT32, LARGEST_CEILING = 2**16, 2**31 - 1, 2**53
+
+Positive = Annotated[int, Meta(gt=0, le=LARGEST_LENGTH)]
+Count = Annotated[int, Meta(gt=0, le=2**10)]
+PositiveInt32 = Annotated[int, Meta(gt=0, le=LARGEST_INT32)]
+Ceiling = Annotated[int, Meta(gt=0, le=LARGEST_CEILING)]
+"""A setting that is only compared with, and so may be huge to mean that there is no limit."""
 Size = tuple[Positive, Positive]
 """Width, height."""
 FileName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]*\Z")]

@@ -52,15 +52,14 @@ class Bundle:
                     f"up to {FORMAT_VERSION}. Upgrade visionbridge."
                 )
             manifest = msgspec.json.decode(text, type=Manifest)
+            if manifest.format_version < 3:
+                manifest = with_earlier_limits(manifest)
+            manifest.check()
         except OSError as error:
             cause = f"cannot read its {MANIFEST} ({error.strerror})" if folder.is_dir() else "there is no such folder"
             raise VisionBridgeError(f"{folder} is not a bundle: {cause}.") from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise _damaged(folder, f"{MANIFEST} is not valid ({error})") from error
-        if manifest.format_version < 3:
-            manifest = with_earlier_limits(manifest)
-        if not all(variant.limits for variant in manifest.variants.values()):
-            raise _damaged(folder, f"{MANIFEST} has a variant with no limits")
         return cls(folder, manifest)
 
     @property

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from visionbridge.bundle.text import Instruction, Text
+from visionbridge.bundle.text import Instruction, Layout, Text
 from visionbridge.errors import VisionBridgeError
 from visionbridge.geometry import Geometry
-from visionbridge.records import FileName, Positive, Record
+from visionbridge.records import LARGEST_CEILING, LARGEST_LENGTH, FileName, Positive, PositiveInt32, Record
 
 MANIFEST = "bundle.json"
 FORMAT = "visionbridge-bundle"
@@ -19,12 +19,13 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 EMBEDDING_METRICS = "mean_cosine", "worst_cosine", "norm_error", "mean_relative_error", "relative_error"
 
-
-Kind = Literal["hub", "folder", "file", "memory"]
+OriginKind = Literal["hub", "folder", "file", "memory"]
+ByteCount = Annotated[int, Meta(ge=0, le=LARGEST_CEILING)]
+Shape = Annotated[tuple[PositiveInt32, ...], Meta(min_length=1)]
 
 
 class Origin(Record, frozen=True):
-    kind: Kind
+    kind: OriginKind
     name: str
     revision: str | None = None
 
@@ -32,7 +33,7 @@ class Origin(Record, frozen=True):
 class Source(Record, frozen=True):
     """The model, or for a tower from separate parts, the LLM."""
 
-    kind: Kind
+    kind: OriginKind
     name: str
     """A hub id, the last part of a folder's path, or a class name."""
     family: str
@@ -48,7 +49,7 @@ class Source(Record, frozen=True):
 class Tensor(Record, frozen=True):
     name: str
     dtype: Literal["uint8", "int32", "float32"]
-    shape: tuple[Positive | str, ...]
+    shape: tuple[PositiveInt32 | str, ...]
     """A string is a symbolic axis."""
 
 
@@ -112,13 +113,20 @@ class LayerProbe(Record, frozen=True):
 class Profile(Record, frozen=True):
     """Input shapes, as TensorRT takes them."""
 
-    smallest: tuple[int, ...]
-    usual: tuple[int, ...]
-    largest: tuple[int, ...]
+    smallest: Shape
+    usual: Shape
+    largest: Shape
     tables: "dict[str, Profile]" = {}
-    """Those of the graph's other inputs."""
-    memory: int | None = None
-    """The working memory of a pass in bytes, as the builder reported it."""
+    """The shapes of the graph's other inputs."""
+    memory: ByteCount | None = None
+    """The working memory of one batch in bytes, as the builder reported it."""
+
+    def check(self, axes: int) -> None:
+        """Raise ValueError unless each shape has this many axes, and each table's shapes agree too."""
+        if {len(self.smallest), len(self.usual), len(self.largest)} != {axes}:
+            raise ValueError("a profile's shapes must have as many axes as their input")
+        for table in self.tables.values():
+            table.check(len(table.largest))
 
 
 class Engine(Record, frozen=True):
@@ -128,7 +136,7 @@ class Engine(Record, frozen=True):
     version: str
     target: str
     """A compute capability such as `sm89`, or `portable`."""
-    profiles: tuple[Profile, ...]
+    profiles: Annotated[tuple[Profile, ...], Meta(min_length=1)]
     proven_on: str | None = None
     """The GPU on which the engine passed its probes when it was built."""
     fused_attention: bool = True
@@ -136,13 +144,13 @@ class Engine(Record, frozen=True):
 
 
 class File(Record, frozen=True):
-    size: int
+    size: ByteCount
     sha256: str
 
 
 class Manifest(Record, frozen=True, kw_only=True):
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+    format_version: Positive = FORMAT_VERSION
     producer: str
     source: Source
     tower: str | None = None
@@ -150,10 +158,10 @@ class Manifest(Record, frozen=True, kw_only=True):
     hidden_size: Positive
     inputs: Annotated[tuple[Tensor, ...], Meta(min_length=1)]
     output: Tensor
-    deepstack: Annotated[int, Meta(ge=0)] = 0
-    """An item's rows are followed by as many again for each of this many layers of the LLM."""
+    deepstack: Annotated[int, Meta(ge=0, le=64)] = 0
+    """The number of DeepStack layers. In the output, each layer's embeddings follow the item's own."""
     spatial: bool = True
-    """False if rows stand for learned queries rather than for places in the image."""
+    """False if embeddings stand for learned queries rather than for places in the image."""
     instruction: Instruction | None = None
     geometry: Geometry | None
     """None for a projector alone."""
@@ -167,12 +175,57 @@ class Manifest(Record, frozen=True, kw_only=True):
 
     @property
     def embeddings_per_item(self) -> int | None:
-        """None if there is one for each of the item's tokens."""
-        return rows if isinstance(rows := self.output.shape[1], int) else None
+        """For each tile or picture. None if there is one for each of its merged patches."""
+        return count if isinstance(count := self.output.shape[1], int) else None
+
+    def check(self) -> None:
+        """Raise ValueError if fields disagree with one another. Decoding has checked each one's type and range.
+
+        The C++ runtime must accept and refuse the same: tests/bundle/manifests.json holds both to the same cases.
+        """
+        output = self.output
+        shaped = output.dtype == "float32" and output.shape[2:] == (self.hidden_size,)
+        if not shaped or (self.embeddings_per_item or 0) > LARGEST_LENGTH:
+            raise ValueError(
+                "the output must be float32 [batch, embeddings, hidden_size], with up to 65,536 embeddings"
+            )
+        if self.geometry is not None:
+            self._check_against_rule(self.geometry)
+        if self.text is not None:
+            self.text.layout.check()
+        if "fp32" not in self.variants:
+            raise ValueError("there is no fp32 variant")
+        if not all(variant.limits for variant in self.variants.values()):
+            raise ValueError("a variant has no limits")
+        for engine in self.engines:
+            for profile in engine.profiles:
+                profile.check(len(self.inputs[0].shape))
+        if unlisted := self._named_files().difference(self.files):
+            raise ValueError(f"there is no checksum for {min(unlisted)}")
+
+    def _check_against_rule(self, rule: Geometry) -> None:
+        rule.check(self.embeddings_per_item)
+        shapes = rule.graph_inputs() | ({"instruction": ("length",)} if self.instruction else {})
+        expected = [Tensor(name, "uint8" if name == "pixels" else "int32", shape) for name, shape in shapes.items()]
+        if list(self.inputs) != expected:
+            raise ValueError("the inputs are not those that the geometry and any instruction give")
+        layout = self.text.layout if self.text else Layout()
+        if self.embeddings_per_item and (self.deepstack or layout.positions == "mrope" or layout.line_break):
+            raise ValueError("deepstack, mrope and line_break need an embedding for each merged patch")
+
+    def _named_files(self) -> set[str]:
+        names = {self.probes, *(engine.file for engine in self.engines)}
+        for variant in self.variants.values():
+            names |= {variant.graph, variant.runtime_graph, variant.weights}
+        if self.instruction is not None:
+            names.add(self.instruction.tokenizer)
+        if self.text is not None:
+            names.update(filter(None, (self.text.tokenizer, self.text.chat_template)))
+        return names
 
 
 class Header(Struct):
-    """What every format version has."""
+    """The fields that every format version has, which are read first."""
 
     format: str
     format_version: int
@@ -187,7 +240,7 @@ def parse_precision(name: str) -> Precision:
 
 
 def split_names(names: str | Sequence[str]) -> list[str]:
-    """A list, or the same with commas, without repeats."""
+    """Names from a list or a comma-separated string, in lower case and without repeats."""
     return list(dict.fromkeys(name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)))
 
 

@@ -1,54 +1,67 @@
-"""The manifest's account of how images enter a prompt. runtime.prompts applies it."""
+"""The part of the manifest that says how images enter a prompt. runtime.prompting applies it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from visionbridge.records import FileName, Positive, Record
+from msgspec import Meta
+
+from visionbridge.records import LARGEST_INT32, LARGEST_LENGTH, Ceiling, FileName, Record
 
 NO_TOKEN = -200
 """The placeholder's id where the vocabulary has none."""
+_LARGEST_FLOAT32 = 3.4028234663852886e38
+TokenId = Annotated[int, Meta(ge=-LARGEST_INT32, le=LARGEST_INT32)]
 
 
 class Layout(Record, frozen=True):
-    """The text that replaces an image's marker, in which `{rows}` stands for a placeholder for each row."""
+    """The text that replaces an image's marker, in which `{rows}` stands for one placeholder per embedding."""
 
     single: str = "{rows}"
-    """A whole image."""
+    """The text of an image that is not written tile by tile."""
     tile: str | None = None
     """If set, an image with a grid is written tile by tile. `{row}` and `{column}` count from 1."""
     row_end: str = ""
+    """Follows each row of tiles."""
     overview: str = "{rows}"
-    """The last tile, after its grid."""
+    """The text of the last tile, which shows the whole image and follows the grid."""
     line_break: str = ""
-    """Between the lines of a grid of rows."""
+    """Goes between the rows of a grid of merged patches."""
     fence: str = ""
-    """A token that is written once where it would be twice."""
+    """A token that surrounds each image. Two adjacent images share one, so a doubled fence is written once."""
     spacing: Literal["kept", "after_fence", "trimmed"] = "kept"
-    """A space may be put between a fence and a word, or taken from around each piece of the text."""
+    """`after_fence` puts a space between a fence and a word. `trimmed` strips spaces from the text around images."""
     start: str = ""
     """Before the text, in place of the tokenizer's special tokens."""
     after_images: str = ""
     """After the last image, in place of the tokenizer's special tokens."""
     end: str = ""
     place: Literal["marker", "front", "cross_attention"] = "marker"
-    """Rows go where the marker is, or before all else, or not into the sequence at all."""
+    """Embeddings go where the marker is, or before all the text, or not into the sequence at all."""
     positions: Literal["flat", "mrope"] = "flat"
-    first_position: int = 0
+    first_position: Annotated[int, Meta(ge=0, le=LARGEST_LENGTH)] = 0
     attention: Literal["causal", "images", "prompt"] = "causal"
     """What the LLM attends to in both directions: nothing, each image, or the whole prompt."""
+
+    def check(self) -> None:
+        """Raise ValueError if the fields cannot make a sound prompt."""
+        texts = (self.single,) if self.tile is None else (self.single, self.tile, self.overview)
+        if self.place == "marker" and not all("{rows}" in text for text in texts):
+            raise ValueError("the layout's single, tile and overview must each hold {rows}")
+        if self.spacing == "after_fence" and not self.fence:
+            raise ValueError("the spacing after_fence needs a fence")
 
 
 class Text(Record, frozen=True):
     tokenizer: FileName
-    placeholder: str
-    placeholder_id: int
-    pad_id: int
+    placeholder: Annotated[str, Meta(min_length=1)]
+    placeholder_id: TokenId
+    pad_id: TokenId
     layout: Layout
     chat_template: FileName | None = None
     special_tokens: dict[str, str] = {}
     marker: str | None = None
     """What stands for an image in a chat template's text, if that is not the placeholder."""
-    embedding_scale: float = 1.0
-    """What the LLM multiplies its table's rows by. Images' rows are not scaled."""
+    embedding_scale: Annotated[float, Meta(gt=0, le=_LARGEST_FLOAT32)] = 1.0
+    """What the LLM multiplies its text embeddings by. Images' embeddings are not scaled."""
 
     @property
     def image_marker(self) -> str:
@@ -59,4 +72,5 @@ class Instruction(Record, frozen=True):
     """For a tower that reads the prompt."""
 
     tokenizer: FileName
-    longest: Positive
+    longest: Ceiling
+    """The most ids that the tower takes."""

@@ -10,7 +10,7 @@ from visionbridge.geometry.plans import (
     PreprocessingPlan,
 )
 from visionbridge.geometry.rule import NativeRule, Rule, SymbolicShape, too_thin
-from visionbridge.records import Positive
+from visionbridge.records import Ceiling, Count, Positive, PositiveInt32
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,13 +19,16 @@ if TYPE_CHECKING:
 class Area(NativeRule, frozen=True, tag="area"):
     """Round each edge to whole merged patches, within bounds on the number of pixels."""
 
-    least: Positive
-    most: Positive
+    least: PositiveInt32
+    most: Ceiling
     ratio_limit: Positive
-    window: Positive | None = None
+    window: Count | None = None
     """The edge of an attention window, in merged patches."""
-    merge: Positive = 2
+    merge: Count = 2
     """The edge of a merged patch, in patches."""
+
+    def check(self, embeddings_per_item: int | None) -> None:
+        self._require_square_tile()
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         if max(width, height) / min(width, height) > self.ratio_limit:

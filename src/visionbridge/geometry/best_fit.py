@@ -35,6 +35,17 @@ class BestFit(TiledRule, frozen=True, tag="best_fit"):
 
     newline_embeddings: ClassVar[int] = 1
 
+    def check(self, embeddings_per_item: int | None) -> None:
+        places = self._require_fixed_output(embeddings_per_item) - self.newline_embeddings
+        if not places or math.isqrt(places) ** 2 != places:
+            raise ValueError("the output must have a square of embeddings and a newline for each tile")
+        if any(width % self.tile[0] or height % self.tile[1] for width, height in self.canvases):
+            raise ValueError("geometry.canvases must be whole tiles")
+        if self.several is not None:
+            self.several.check(embeddings_per_item)
+            if (self.several.tile, self.several.filter) != (self.tile, self.filter):
+                raise ValueError("geometry.several must have the same tile and filter as the geometry")
+
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         def merit(canvas: Size) -> tuple[int, int]:
             scale = min(canvas[0] / width, canvas[1] / height)

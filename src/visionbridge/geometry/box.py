@@ -9,13 +9,14 @@ from visionbridge.geometry.plans import (
     PreprocessingPlan,
 )
 from visionbridge.geometry.rule import NativeRule, Rule, too_thin
-from visionbridge.records import Size
+from visionbridge.records import Ceiling
 
 
 class Box(NativeRule, frozen=True, tag="box"):
     """Shrink to fit a box, and round each edge up to whole merged patches."""
 
-    box: Size
+    box: tuple[Ceiling, Ceiling]
+    """Width, height."""
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         excess = max(width / self.box[0], height / self.box[1], 1)

@@ -12,14 +12,14 @@ from visionbridge.geometry.plans import (
     stretch,
 )
 from visionbridge.geometry.rule import Rule, TiledRule
-from visionbridge.records import Positive
+from visionbridge.records import Count
 
 
 class ClosestRatio(TiledRule, frozen=True, tag="closest_ratio"):
     """Stretch to the grid of tiles whose proportions are nearest, and add the whole image as a last tile."""
 
-    fewest: Positive
-    most: Positive
+    fewest: Count
+    most: Count
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         grids = [(across, down) for across in range(1, self.most + 1) for down in range(1, self.most // across + 1)]

@@ -20,6 +20,9 @@ class Filled(NativeRule, frozen=True, tag="filled"):
     budgets: tuple[Positive, ...] = ()
     """Every budget that the model was trained on."""
 
+    def check(self, embeddings_per_item: int | None) -> None:
+        self._require_square_tile()
+
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         side = self.tile[0]
         scale = math.sqrt(self.cells * side**2 / (height * width))

@@ -12,7 +12,7 @@ from visionbridge.geometry.plans import (
     centred,
 )
 from visionbridge.geometry.rule import Rule, TiledRule
-from visionbridge.records import Size
+from visionbridge.records import LARGEST_LENGTH, Size
 
 
 class FixedSize(TiledRule, frozen=True, tag="fixed"):
@@ -25,6 +25,13 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
     """A margin that is not whole is rounded to even, as torchvision does, rather than down."""
     tall_first: bool = False
     """The height is resampled first if it shrinks, and by over twice as many pixels as the width, as in Pillow 13."""
+
+    def check(self, embeddings_per_item: int | None) -> None:
+        super().check(embeddings_per_item)
+        if isinstance(self.resize, int) and not 0 < self.resize <= LARGEST_LENGTH:
+            raise ValueError(f"geometry.resize must be a whole number from 1 to {LARGEST_LENGTH}")
+        if not all(0 <= level <= 255 for level in self.square_fill or ()):
+            raise ValueError("geometry.square_fill must be levels from 0 to 255")
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         steps: list[Step] = []

@@ -6,15 +6,20 @@ from msgspec.structs import replace
 
 from visionbridge.geometry.plans import Cut, PreprocessingPlan, Resize, Restart, Span, Step, with_longer_edge
 from visionbridge.geometry.rule import NativeRule, Rule, too_thin
-from visionbridge.records import Positive
+from visionbridge.records import Ceiling, Positive
 
 
 class Quarters(NativeRule, frozen=True, tag="quarters"):
     """Bound both edges of the image, and with `split` of its four quarters before it. Partial patches are dropped."""
 
     shortest_edge: Positive
-    longest_edge: Positive
+    longest_edge: Ceiling
     split: bool
+
+    def check(self, embeddings_per_item: int | None) -> None:
+        self._require_fixed_output(embeddings_per_item)
+        if self.shortest_edge < max(self.tile):
+            raise ValueError("geometry.shortest_edge must hold at least one patch")
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         boxes = [(0, 0, width, height)]

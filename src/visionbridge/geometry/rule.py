@@ -49,6 +49,21 @@ class Rule(Record, frozen=True, tag_field="rule", metaclass=_AbstractStruct):
     def graph_inputs(self) -> dict[str, SymbolicShape]:
         """The graph's inputs in order: `pixels`, which is uint8, and then any int32 tables."""
 
+    def check(self, embeddings_per_item: int | None) -> None:
+        """Raise ValueError if the settings cannot work, or if the graph's output does not suit the rule.
+
+        It is called as a bundle opens. `embeddings_per_item` is None if there is one for each merged patch.
+        """
+
+    def _require_square_tile(self) -> None:
+        if self.tile[0] != self.tile[1]:
+            raise ValueError("geometry.tile must be square under this rule")
+
+    def _require_fixed_output(self, embeddings_per_item: int | None) -> int:
+        if embeddings_per_item is None:
+            raise ValueError("the output must have a fixed number of embeddings under this rule")
+        return embeddings_per_item
+
     def tables(self, rows: int, columns: int) -> "dict[str, np.ndarray]":
         """The values of the graph's tables for a picture with this grid of merged patches."""
         return {}
@@ -83,6 +98,9 @@ class TiledRule(Rule, frozen=True):
     """For a tower that takes tiles of one size. Each tile is one item of a batch."""
 
     is_native: ClassVar[bool] = False
+
+    def check(self, embeddings_per_item: int | None) -> None:
+        self._require_fixed_output(embeddings_per_item)
 
     def graph_inputs(self) -> dict[str, SymbolicShape]:
         return {"pixels": ("batch", self.tile[1], self.tile[0], 3)}

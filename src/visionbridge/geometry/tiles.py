@@ -13,15 +13,19 @@ from visionbridge.geometry.plans import (
     with_longer_edge,
 )
 from visionbridge.geometry.rule import Rule, TiledRule
-from visionbridge.records import Positive
+from visionbridge.records import Ceiling, Positive
 
 
 class Tiles(TiledRule, frozen=True, tag="tiles"):
     """Scale the longer edge, stretch to a whole grid of square tiles, and add the whole image as a last tile."""
 
     longest_edge: Positive | None
-    edge_limit: Positive
+    edge_limit: Ceiling
     split: bool
+
+    def check(self, embeddings_per_item: int | None) -> None:
+        super().check(embeddings_per_item)
+        self._require_square_tile()
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         steps: list[Step] = []
