@@ -1,7 +1,8 @@
+import json
 from typing import get_args
 
 import pytest
-from manifest_cases import CASES, misjudged, write_cases
+from manifest_cases import CASES, FOLDER, misjudged, write_cases
 
 from visionbridge import VisionBridgeError
 from visionbridge.bundle.folder import Bundle
@@ -31,3 +32,15 @@ def test_every_rule_has_shared_cases(rule):
 def test_a_manifest_that_is_nested_without_end_is_refused(tmp_path):
     (tmp_path / "bundle.json").write_text('{"source": ' + "[" * 100_000)
     assert "damaged" in refusal(tmp_path)
+
+
+def test_a_projector_alone_needs_no_geometry(tmp_path):
+    manifest = json.loads((FOLDER / "released/format-3/bundle.json").read_text())
+    features = {"name": "features", "dtype": "float32", "shape": ["batch", "tokens", 24]}
+    manifest |= {
+        "geometry": None,
+        "inputs": [features],
+        "output": manifest["output"] | {"shape": ["batch", "rows", 16]},
+    }
+    (tmp_path / "bundle.json").write_text(json.dumps(manifest))
+    assert refusal(tmp_path) is None
