@@ -17,6 +17,7 @@ _MODULES = {
     "gpu": ["onnxruntime"],
     "export": ["torch", "torchvision", "transformers", "onnx", "onnx_ir", "onnxscript"],
     "heic": ["pillow_heif"],
+    "video": ["av"],
     "client": ["httpx"],
     "timm": ["timm"],
     "align": ["accelerate", "bs4"],
