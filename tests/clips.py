@@ -1,6 +1,7 @@
 """Small video files, written with PyAV alone."""
 
 import io
+import os
 from fractions import Fraction
 from pathlib import Path
 
@@ -15,6 +16,8 @@ _OPTIONS = {
     "av1": {"preset": "12"},
 }
 _TICKS = 1000
+
+os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints its settings otherwise
 
 
 def moving(count, size=(96, 64)):
@@ -55,7 +58,9 @@ def clip(
         options["x265-params"] = "log-level=none:pools=none:" + options.get("x265-params", "")
     with av.open(target, "w", format=_FORMATS.get(container, container), container_options=muxer_options) as output:
         others = {"audio": _audio, "cover": _cover}[first](output) if first else []
-        stream = output.add_stream(ENCODERS.get(codec, codec), rate=Fraction(fps).limit_denominator(1001), options=options)
+        stream = output.add_stream(
+            ENCODERS.get(codec, codec), rate=Fraction(fps).limit_denominator(1001), options=options
+        )
         encoder = stream.cctx
         encoder.height, encoder.width = frames[0].shape[:2]
         encoder.pix_fmt, encoder.thread_count = pixel_format, 1
@@ -115,7 +120,10 @@ def decoded(data):
     with av.open(io.BytesIO(data)) as source:
         stream = next(s for s in source.streams.video if not s.disposition & av.stream.Disposition.attached_pic)
         size = {"width": stream.cctx.width, "height": stream.cctx.height}
-        return np.stack([frame.to_ndarray(format="rgb24", **size) for frame in source.decode(stream)])
+        frames = list(source.decode(stream))
+    for frame in frames:
+        frame.chroma_location = 0
+    return np.stack([frame.to_ndarray(format="rgb24", interpolation="BICUBIC", **size) for frame in frames])
 
 
 def varieties():

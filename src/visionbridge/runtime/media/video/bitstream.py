@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 _START_CODE = re.compile(b"\0\0\1(?=..)", re.DOTALL)
+_HOLE = bytes(8)
 _H264_SLICE, _H264_IDR = 1, 5
 _H264_ASIDES = 6, 9, 12  # SEI, a delimiter and filler, on which no later frame depends
 _HEVC_UNREFERENCED = 0, 2, 4, 6, 8
@@ -12,7 +13,7 @@ _HEVC_ASIDES = 35, 38, 39, 40, 62  # a delimiter, filler, SEI and Dolby Vision's
 
 
 class Bitstream:
-    """For any other codec, both questions are answered with no."""
+    """For any other codec, every question is answered with no."""
 
     def __init__(self, decoder: str, parameters: bytes) -> None:
         self._decoder = decoder
@@ -40,16 +41,29 @@ class Bitstream:
             return any(first & 31 == _H264_IDR for first, _ in self._headers(packet))
         return self._decoder == "hevc" and any(first >> 1 == _HEVC_IDR for first, _ in self._headers(packet))
 
+    def has_hole(self, packet: memoryview) -> bool:
+        """Whether a slice holds a stretch of zeros, as an unfinished download leaves. No encoder writes one there."""
+        if not self._length_bytes or _HOLE not in bytes(packet):
+            return False
+        slices = range(1, 6) if self._decoder == "h264" else range(32)
+        return any(
+            (unit[0] & 31 if self._decoder == "h264" else unit[0] >> 1) in slices and _HOLE in bytes(unit).rstrip(b"\0")
+            for unit in self._units(packet)
+        )
+
     def _headers(self, packet: memoryview) -> Iterator[tuple[int, int]]:
-        """The first two bytes of each NAL unit. Lengths that do not add up give a header that matches nothing."""
+        return ((unit[0], unit[1]) for unit in self._units(packet))
+
+    def _units(self, packet: memoryview) -> Iterator[memoryview]:
+        """The NAL units or, with start codes, their headers. Lengths that do not add up give one of no known kind."""
         if not self._length_bytes:
-            yield from ((packet[code.end()], packet[code.end() + 1]) for code in _START_CODE.finditer(packet))
+            yield from (packet[code.end() : code.end() + 2] for code in _START_CODE.finditer(packet))
             return
         at = 0
         while at < len(packet):
             start = at + self._length_bytes
             at = start + int.from_bytes(packet[at:start])
             if not start + 2 <= at <= len(packet):
-                yield 0xFF, 0xFF
+                yield memoryview(b"\xff\xff")
                 return
-            yield packet[start], packet[start + 1]
+            yield packet[start:at]

@@ -38,6 +38,7 @@ class RunDecoder:
     def decode(self, run: Run) -> Iterator[np.ndarray]:
         """Some keyframes are not enough by themselves, as with intra refresh. Then it starts again further back."""
         keys = np.flatnonzero(self._index.packets.is_key[: run.start + 1])
+        run = self._without_surplus(run) if self._index.is_counted else run
         # Counting must see the B-frames that follow an open GOP's keyframe, and those need the GOP before.
         done, back = 0, int(self._index.is_counted and len(keys) > 1 and not self._is_closed(run.start))
         while True:
@@ -50,6 +51,12 @@ class RunDecoder:
             if start == keys[0] or back >= _FURTHEST_BACK:
                 raise self._damaged(run.wanted[done])
             back = 2 * back + 1
+
+    def _without_surplus(self, run: Run) -> Run:
+        """A counted run goes past its last frame in case of reordering, which never crosses an IDR frame."""
+        beyond = run.wanted[-1] + 1
+        keys = beyond + np.flatnonzero(self._index.packets.is_key[beyond : run.last + 1])
+        return run._replace(last=int(keys[0]) - 1) if len(keys) and self._is_closed(int(keys[0])) else run
 
     def _is_closed(self, keyframe: int) -> bool:
         _, packet = next(self._reader.read(keyframe, keyframe))
@@ -103,6 +110,8 @@ class RunDecoder:
                     or bitstream.is_unreferenced(memoryview(packet))
                 ):
                     continue
+                if bitstream.has_hole(memoryview(packet)):
+                    raise self._damaged(number)
                 is_frameless = index.decoder == "vp8" and index.packets.is_hidden[number]
                 if not is_frameless and (number >= run.start or not index.is_counted):
                     inside.add(number)

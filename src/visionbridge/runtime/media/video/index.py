@@ -10,13 +10,14 @@ from visionbridge.runtime.media.video import limits
 from visionbridge.runtime.media.video.containers import HEAD_BYTES, Container, container_of
 from visionbridge.runtime.media.video.demuxing import CODEC_NAMES, DECODERS, Source, open_demuxer
 from visionbridge.runtime.media.video.pixels import Turn, turn_of
-from visionbridge.runtime.media.video.structure import check_structure
+from visionbridge.runtime.media.video.structure import Counts, check_structure
 
 if TYPE_CHECKING:
     from av.container import InputContainer
     from av.video.stream import VideoStream
 
 _REORDERING = "h264", "hevc", "mpeg4"
+_FURTHEST_MOVED = 64  # places between a frame's decoding and its display, which is far more than encoders use
 _USUAL_FPS = 25
 
 
@@ -68,13 +69,13 @@ def read_index(source: Source) -> Index:
             span = stream.index_entries[entries - 1].timestamp - stream.index_entries[0].timestamp
             limits.check_length(entries, span * float(stream.time_base))
         packets = _scan(demuxer, stream, container)
-        if not _is_complete(len(packets.offsets), counts, stream):
+        if not _is_complete(packets, counts, stream):
             raise ValueError("it is cut short or damaged, since some of its frames cannot be found")
         if not codec.width or not codec.height:
             raise ValueError("its frames have no size, or one over the limit")
         # A raw stream that was copied into a container has B-frames, and stamps that pretend otherwise.
         hides_order = not packets.has_pts or (codec.reorder_depth > 0 and bool((np.diff(packets.stamps) >= 0).all()))
-        shown = _display_order(packets)
+        shown = _display_order(packets, codec.name in _REORDERING)
         times, duration = _times(packets, shown, stream)
         return Index(
             container=container,
@@ -124,8 +125,8 @@ def _scan(demuxer: "InputContainer", stream: "VideoStream", container: Container
             raise ValueError("one of its frames has no time")
         if packet.has_sidedata("new_extradata"):
             parameters[count] = bytes(packet.get_sidedata("new_extradata"))
-        is_hidden = packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10)  # VP8's show_frame bit
-        rows.extend((packet.pos, stamp, packet.duration or 0, packet.is_keyframe, is_hidden))
+        hides = packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10)  # VP8's show_frame bit
+        rows.extend((packet.pos, stamp, packet.duration or 0, packet.is_keyframe, hides))
         count, largest = count + 1, max(largest, packet.size)
         limits.check_length(count)
     offsets, stamps, durations, is_key, is_hidden = np.frombuffer(rows, np.int64).reshape(-1, 5).T
@@ -133,22 +134,26 @@ def _scan(demuxer: "InputContainer", stream: "VideoStream", container: Container
     return Packets(offsets.copy(), stamps.copy(), durations.copy(), *flags, has_pts, parameters, largest)
 
 
-def _is_complete(found: int, counts: set[int] | None, stream: "VideoStream") -> bool:
-    """Whether as many packets were found as the file's structure holds. The count in its header is not trusted."""
-    if counts is not None:
-        return found in (counts or {0})
-    return found == len(stream.index_entries) or found == sum(entry.size > 0 for entry in stream.index_entries)
+def _is_complete(packets: Packets, counts: Counts, stream: "VideoStream") -> bool:
+    """Whether the demuxer found every packet that the file's structure holds."""
+    found = len(packets.offsets)
+    if not counts.may_be_edited or not counts.has_sound_times:
+        return found in (counts.by_track or {0}) and (counts.has_sound_times or not packets.is_hidden.any())
+    return found == len(stream.index_entries)
 
 
-def _display_order(packets: Packets) -> np.ndarray:
+def _display_order(packets: Packets, reorders: bool) -> np.ndarray:
     order = np.argsort(packets.stamps, kind="stable")
     order = order[~packets.is_hidden[order]]
-    if len(order):
-        first_key = int(packets.is_key.argmax())
-        if not packets.is_key[first_key] or order.min() < first_key:
-            raise ValueError("it does not start with a keyframe, so its beginning is cut off")
-        # A copy that starts inside an open GOP has B-frames of the part that was left out. No player shows them.
-        order = order[packets.stamps[order] >= packets.stamps[first_key]]
+    if not len(order):
+        raise ValueError("it has no frames")
+    if np.abs(order - np.sort(order)).max() > (_FURTHEST_MOVED if reorders else 0):
+        raise ValueError("it is damaged, since its frames' times are out of order")
+    first_key = int(packets.is_key.argmax())
+    if not packets.is_key[first_key] or order.min() < first_key:
+        raise ValueError("it does not start with a keyframe, so its beginning is cut off")
+    # A copy that starts inside an open GOP has B-frames of the part that was left out. No player shows them.
+    order = order[packets.stamps[order] >= packets.stamps[first_key]]
     if not len(order):
         raise ValueError("it has no frames")
     return order

@@ -17,7 +17,9 @@ def check_length(frames: int, seconds: float = 0) -> None:
 
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise ValueError(f"its frames have {width} x {height} pixels, and the limit is {MAX_PIXELS // 10**6} megapixels")
+        raise ValueError(
+            f"its frames have {width} x {height} pixels, and the limit is {MAX_PIXELS // 10**6} megapixels"
+        )
 
 
 def most_pixels(width: int, height: int) -> int:

@@ -35,8 +35,9 @@ class Converter:
 
     def to_rgb(self, frame: "VideoFrame") -> np.ndarray:
         """By the frame's own matrix and range. A frame of another size is scaled to the video's."""
-        frame.chroma_location = 0  # torchcodec does not pass it on, and it matters for 10 bits and odd sizes
-        rgb = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1)
+        # Chroma is interpolated only above 8 bits or at an odd height: bicubic and centred, in torchcodec.
+        frame.chroma_location = 0
+        rgb = self._reformatter.reformat(frame, *self._size, "rgb24", interpolation="BICUBIC", threads=1)
         pixels = rgb.to_ndarray()
         if not any(self._turn):
             return np.ascontiguousarray(pixels)
