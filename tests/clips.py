@@ -110,9 +110,18 @@ def joined(*parts, container="mkv", shift=0.0, skip=0, muxer_options=None):
                 ticks = round(shift / original.time_base)
                 for packet in [packet for packet in source.demux(original) if packet.size][0 if number else skip :]:
                     packet.pts, packet.dts, packet.stream = packet.pts + ticks, packet.dts + ticks, stream
+                    if number and packet.is_keyframe and container == "mp4":
+                        _announce(packet, original.cctx.extradata)
                     output.mux(packet)
                 shift += source.duration / av.time_base
     return target.getvalue()
+
+
+def _announce(packet, parameters):
+    kind = av.packet.packet_sidedata_type_from_literal("new_extradata")
+    side_data = av.packet.PacketSideData(kind, len(parameters))
+    side_data.update(parameters)
+    packet.set_sidedata(side_data)
 
 
 def decoded(data):

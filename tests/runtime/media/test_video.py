@@ -18,6 +18,7 @@ from visionbridge import environment
 from visionbridge.errors import UnavailableError, VisionBridgeError
 from visionbridge.runtime import load_video
 from visionbridge.runtime.media.video import VideoFile, decoding, is_video, pixels
+from visionbridge.runtime.media.video.bitstream import Bitstream
 
 VARIETIES = varieties()
 
@@ -104,6 +105,24 @@ def test_a_copy_that_starts_in_an_open_gop_starts_at_its_keyframe():
     assert np.array_equal(everything(joined(data, skip=keys[1])), decoded(data)[10:])
 
 
+def test_b_frames_from_before_the_start_of_an_mkv_are_passed_over():
+    data = VARIETIES["open GOP in HEVC"]()
+    with av.open(io.BytesIO(data)) as source:
+        second = [number for number, packet in enumerate(source.demux()) if packet.is_keyframe][1]
+    copy = joined(data, skip=second, shift=-1, muxer_options={"avoid_negative_ts": "disabled"})
+    with av.open(io.BytesIO(copy)) as source:
+        assert [packet.pts for packet in source.demux()][:2] == [0, None]
+    assert np.array_equal(everything(copy), decoded(data)[10:])
+
+
+def test_parameters_that_change_in_the_header_of_an_mp4_reach_the_decoder():
+    parts = clip(None, 10, gop=5), clip(None, 10, gop=5, options={"profile": "baseline"})
+    expected = np.concatenate([decoded(part) for part in parts])
+    with VideoFile(joined(*parts, container="mp4", shift=0.2)) as video:
+        for indices in range(20), [3], [12], [17]:
+            assert np.array_equal(list(video.frames(indices, 1)), expected[list(indices)])
+
+
 @pytest.mark.parametrize("count", [0, 5, 4_000_000])
 def test_the_count_in_the_header_is_not_trusted(count):
     data = bytearray(clip(container="avi"))
@@ -128,6 +147,13 @@ def test_only_what_is_needed_is_decoded(long_clip, sent):
     assert {number // 20 for number in sent} == {2, 3}
     assert [number for number in sent if number < 60] == [40]
     assert len(sent) <= 13, "about half of a GOP is unreferenced"
+
+
+@pytest.mark.parametrize(("layers", "layer", "skipped"), [(1, 1, True), (2, 2, True), (2, 1, False), (0, 1, False)])
+def test_an_hevc_frame_that_a_higher_layer_may_use_is_decoded(layers, layer, skipped):
+    parameters = b"\1" + bytes(20) + bytes([layers << 3 | 3, 0])
+    unreferenced_in_its_layer = (3).to_bytes(4) + bytes([0, layer, 0x80])
+    assert Bitstream("hevc", parameters).is_unreferenced(memoryview(unreferenced_in_its_layer)) == skipped
 
 
 def test_decoding_runs_a_little_ahead_and_stops_when_dropped(long_clip, monkeypatch):

@@ -67,7 +67,8 @@ def test_damaged_tables_are_refused(name, box, offset):
 def test_a_damaged_frame_spoils_only_those_that_need_it(name):
     data = VARIETIES[name]()
     key = [packet for packet in packets_of(data) if packet.is_keyframe][1]
-    damaged = overwritten(data, data.index(bytes(key)) + 6, bytes(key.size - 7) + b"\1")
+    kept = key.size // 2 if name == "h264.avi" else 6  # in AVI, the parameter sets come first
+    damaged = overwritten(data, data.index(bytes(key)) + kept, bytes(key.size - kept - 1) + b"\1")
     refused(damaged, r"damaged near [01]\.\d\d s", [13])
     with VideoFile(damaged) as video:
         assert np.array_equal(list(video.frames([2, 29])), decoded(data)[[2, 29]])
@@ -78,7 +79,7 @@ def test_a_b_frame_is_not_given_when_a_later_frame_that_it_needs_is_damaged(dama
     data = clip(None, moving(9, (320, 240)), options={"x264-params": "b-adapt=0:scenecut=0"})
     later = packets_of(data)[1]
     at, new = (later.size // 2, bytes(later.size - later.size // 2)) if damage == "concealed" else (5, b"\0\0\1\1")
-    refused(overwritten(data, later.pos + at, new), "damaged", [1, 8])
+    refused(overwritten(data, later.pos + at, new), "damaged", range(1, 9))
 
 
 def test_a_hole_that_the_decoder_does_not_notice_is_refused():

@@ -19,7 +19,6 @@ from visionbridge.runtime.media.video.workers import Workers
 VideoInput = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _LONGEST_NAME = 256
-_DECODED_BYTES_PER_PIXEL = 4  # 10-bit 4:2:0 takes 3, and its motion vectors most of another
 _INDEX_BYTES_PER_PACKET = 200  # ours, and that of one of FFmpeg's demuxers
 
 
@@ -76,7 +75,8 @@ class VideoFile:
         """About the most bytes that one call of `frames` holds at a time, beside the frames that its caller keeps."""
         threads = choose_threads(threads)
         pixels, packets = self.size[0] * self.size[1], self._index.packets
-        frame = _DECODED_BYTES_PER_PIXEL * pixels + packets.largest
+        # With its motion vectors, a frame of 8-bit 4:2:0 takes 2 bytes a pixel, and one of 10 bits takes 4.
+        frame = (2 if self._index.is_8_bit_420 else 4) * pixels + packets.largest
         worker = 2 * 3 * pixels + _INDEX_BYTES_PER_PACKET * len(packets.offsets)
         decoding = max(
             workers * (worker + (MOST_REORDERED + codec_threads) * frame)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _REORDERING = "h264", "hevc", "mpeg4"
 _FURTHEST_MOVED = 64  # places between a frame's decoding and its display, which is far more than encoders use
+# H.264's pixel format is not known before decoding, so its profiles stand in for it.
+_PLAIN_FORMATS = "yuv420p", "yuvj420p", "Constrained Baseline", "Baseline", "Main", "High"
 _USUAL_FPS = 25
 
 
@@ -43,6 +45,7 @@ class Index:
     container: Container
     stream: int
     decoder: str
+    is_8_bit_420: bool
     stored_size: tuple[int, int]
     turn: Turn
     colour: tuple[int, int]
@@ -81,6 +84,7 @@ def read_index(source: Source) -> Index:
             container=container,
             stream=stream.index,
             decoder=codec.name,
+            is_8_bit_420=(codec.pix_fmt or codec.profile) in _PLAIN_FORMATS,
             stored_size=(codec.width, codec.height),
             turn=turn_of(codec.coded_side_data.get("display_matrix")),
             colour=(codec.colorspace, codec.color_range),
@@ -119,6 +123,8 @@ def _scan(demuxer: "InputContainer", stream: "VideoStream", container: Container
             continue
         if packet.is_corrupt:
             raise ValueError("it is cut short or damaged, since one of its frames is incomplete")
+        if packet.pts is None and packet.dts is None and 0 < count < _FURTHEST_MOVED:
+            packet.pts = -1  # Matroska has no time for a B-frame that lies before the start of a copy
         has_pts = has_pts and packet.pts is not None
         stamp = packet.pts if has_pts else packet.dts
         if stamp is None or packet.pos is None:
