@@ -56,11 +56,17 @@ def test_a_frame_that_the_demuxer_would_step_over_is_missed(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "box", "offset"), [("fragmented", b"moof", -4), ("fragmented", b"trun", 0), ("h264.mp4", b"stsz", 40)]
+    ("name", "box", "offset"),
+    [("fragmented", b"moof", -4), ("fragmented", b"trun", 0), ("fragmented", b"trun", 4), ("h264.mp4", b"stsz", 40)],
 )
 def test_damaged_tables_are_refused(name, box, offset):
     data = VARIETIES[name]()
     refused(overwritten(data, data.rindex(box) + offset, bytes(8)), "damaged")
+
+
+def test_a_frame_that_claims_more_than_the_file_holds_is_refused():
+    data = VARIETIES["h264.mp4"]()
+    refused(overwritten(data, data.rindex(b"stsz") + 40, b"\x7f"), "damaged")
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "h264.avi", "hevc.mp4", "vp9.webm", "av1.mp4"])

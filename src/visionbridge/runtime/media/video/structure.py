@@ -92,7 +92,8 @@ def _count_samples(source: Source) -> Counts:
                 agrees &= is_consistent
                 is_edited |= bool(_inside(source, track, b"edts"))
         elif kind == b"moof":
-            if not _inside(source, (start, reached), b"traf", b"trun"):
+            runs = _inside(source, (start, reached), b"traf", b"trun")
+            if not any(int.from_bytes(source.read(at + 4, 4)) for at, _ in runs):
                 raise _damaged(start)
             for part in _inside(source, (start, reached), b"traf"):
                 if (number := _field(source, part, 4, b"tfhd")) not in samples:
@@ -127,6 +128,10 @@ def _samples_of(source: Source, track: tuple[int, int]) -> tuple[int, bool]:
             for _, at, stop in _boxes(source, start + 8, end)
         ):
             raise ValueError("its frames are in another file, which is never opened")
+    for start, end in _inside(source, track, *table, b"stsz"):
+        sizes = source.read(start + 12, 4 * max(0, min((end - start) // 4 - 3, count)))
+        if np.frombuffer(sizes, ">u4").max(initial=0) > source.size:  # FFmpeg would end the track there
+            raise _damaged(start)
     for start, end in _inside(source, track, *table, b"stts") + _inside(source, track, *table, b"ctts"):
         pairs = source.read(start + 8, 8 * max(0, min((end - start) // 8 - 1, count)))
         if np.frombuffer(pairs, ">u4")[::2].sum() != count:
