@@ -54,7 +54,7 @@ def llava_onevision():
         **language(words, HIDDEN, model_type="qwen2"),
     )
     images = hf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=PINPOINTS)
-    videos = hf.LlavaOnevisionVideoProcessor()
+    videos = hf.LlavaOnevisionVideoProcessor(size=SQUARE)
     return randomized(config), hf.LlavaOnevisionProcessor(images, words, videos, 16, "full", template(), **limit)
 
 
@@ -63,7 +63,7 @@ def internvl():
     words = tokenizer("<img>", video_token="<video>", **names)
     vision = {**ENCODER, "image_size": [32, 32], "patch_size": [8, 8], "use_qk_norm": True, "use_mean_pooling": False}
     text = language(words, HIDDEN, "<IMG_CONTEXT>", model_type="qwen2")
-    images, videos = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6), hf.InternVLVideoProcessor()
+    images, videos = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6), hf.InternVLVideoProcessor(size=SQUARE)
     processor = hf.InternVLProcessor(images, words, videos, 4, template("<IMG_CONTEXT>"))
     return randomized(hf.InternVLConfig(vision_config=vision, **text)), processor
 
@@ -108,8 +108,8 @@ def gemma4():
         if name.endswith("q_proj.input_min"):  # its attention has no scale of its own
             model.model.vision_tower.get_submodule(name.rpartition(".q_proj")[0]).q_norm.weight /= 4
     images = hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=140)
-    others = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4VideoProcessor()
-    return model, hf.Gemma4Processor(others[0], images, words, others[1], template("<soft>"))
+    others = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4VideoProcessor(patch_size=4)
+    return model, hf.Gemma4Processor(others[0], images, words, others[1], template("<soft>", "<|video|>"))
 
 
 def paligemma():

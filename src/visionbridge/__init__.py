@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from visionbridge.errors import GateError, VisionBridgeError
 
 if TYPE_CHECKING:
-    from visionbridge.runtime import Bridge, Encoder, ImageFeatures, Prompt
+    from visionbridge.runtime import Bridge, Encoder, ImageFeatures, Prompt, Video
 
 __version__ = "0.2.0"
-__all__ = ["Bridge", "Encoder", "GateError", "ImageFeatures", "Prompt", "VisionBridgeError"]
+__all__ = ["Bridge", "Encoder", "GateError", "ImageFeatures", "Prompt", "Video", "VisionBridgeError"]
 
 # ONNX Runtime reads this as it is imported, which torch's exporter may do before we do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

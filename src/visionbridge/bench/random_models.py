@@ -20,7 +20,7 @@ _QWEN_TOKENS = {
 }
 _TEMPLATE = (
     "{% for message in messages %}User:{% for part in message.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} {% endfor %}Assistant:"
+    "{{ {'image': '<image>', 'video': '<video>'}.get(part.type, part.text) }}{% endfor %} {% endfor %}Assistant:"
 )
 
 
@@ -47,8 +47,8 @@ def tokenizer(*special: str, **named: str) -> PreTrainedTokenizerBase:
     return wrapped
 
 
-def template(image: str = "<image>") -> str:
-    return _TEMPLATE.replace("<image>", image)
+def template(image: str = "<image>", video: str = "<video>") -> str:
+    return _TEMPLATE.replace("<image>", image).replace("<video>", video)
 
 
 def encoder_config(width: int, layers: int, heads: int, image: int, patch: int) -> dict[str, Any]:
@@ -109,7 +109,12 @@ def idefics3(
         else:
             settings["resample"] = Image.Resampling.BICUBIC
     images = getattr(transformers, name)(**settings)
-    videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}
+    frames = {"fps": 1, "max_frames": 64, "video_size": {"longest_edge": longest_edge}}
+    videos = (
+        {"video_processor": transformers.SmolVLMVideoProcessor(**settings, video_sampling=frames)}
+        if family == "SmolVLM"
+        else {}
+    )
     tokens = (side // encoder["patch_size"] // shuffle) ** 2
     processor = getattr(transformers, f"{family}Processor")(
         images, vocabulary, image_seq_len=tokens, chat_template=_TEMPLATE, **videos
@@ -160,10 +165,17 @@ def qwen(
     )
     size = {"shortest_edge": tokens[0] * side**2, "longest_edge": tokens[1] * side**2}
     images = transformers.Qwen2VLImageProcessor(size=size, patch_size=vision["patch_size"])
-    videos = getattr(transformers, f"{family[:5]}VLVideoProcessor")()
+    # Qwen3's bounds hold for a whole clip.
+    clip = size | {"longest_edge": size["longest_edge"] * 3 // 2} if family.startswith("Qwen3") else size
+    normalization = {"image_mean": images.image_mean, "image_std": images.image_std}
+    videos = getattr(transformers, f"{family[:5]}VLVideoProcessor")(
+        size=clip, patch_size=vision["patch_size"], **normalization
+    )
     processor = getattr(transformers, "Qwen3VLProcessor" if family.startswith("Qwen3") else f"{family}Processor")
     marker = "<|vision_start|><|image_pad|><|vision_end|>"
-    return randomized(config), processor(images, vocabulary, videos, chat_template=template(marker))
+    return randomized(config), processor(
+        images, vocabulary, videos, chat_template=template(marker, marker.replace("image", "video"))
+    )
 
 
 _QWEN_2_5 = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "patch_size": 14}

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from visionbridge.bundle.text import Instruction, Layout, Text
+from visionbridge.bundle.video import VideoSettings
 from visionbridge.errors import VisionBridgeError
 from visionbridge.geometry import Geometry
 from visionbridge.records import LARGEST_CEILING, LARGEST_LENGTH, FileName, Positive, PositiveInt32, Record
@@ -166,6 +167,9 @@ class Manifest(Record, frozen=True, kw_only=True):
     geometry: Geometry | None
     """None for a projector alone."""
     text: Text | None
+    video: VideoSettings | None = None
+    no_video: str | None = None
+    """Why there is no `video`. None in a bundle from before there was any."""
     variants: dict[Precision, Variant]
     engines: tuple[Engine, ...] = ()
     probes: FileName
@@ -193,6 +197,7 @@ class Manifest(Record, frozen=True, kw_only=True):
             self._check_against_rule(self.geometry)
         if self.text is not None:
             self.text.layout.check()
+        self._check_video()
         if "fp32" not in self.variants:
             raise ValueError("there is no fp32 variant")
         if not all(variant.limits for variant in self.variants.values()):
@@ -213,6 +218,23 @@ class Manifest(Record, frozen=True, kw_only=True):
         if self.embeddings_per_item and (self.deepstack or layout.positions == "mrope" or layout.line_break):
             raise ValueError("deepstack, mrope and line_break need an embedding for each merged patch")
 
+    def _check_video(self) -> None:
+        layout = self.text and self.text.video
+        if (self.video is None) != (layout is None):
+            raise ValueError("video and text.video must be given together")
+        if self.video and layout and self.text:
+            self.video.check(self.geometry, self.embeddings_per_item)
+            assert self.geometry is not None
+            if (
+                layout.frames != self.geometry.frames_in_item
+                or layout.end.count("{row}") != self.geometry.newline_embeddings
+            ):
+                raise ValueError("the video's layout does not have the geometry's frames or newline")
+            if layout.item.count("{rows}") != 1 or layout.marker == self.text.image_marker:
+                raise ValueError("the video's item must hold {rows} once, and its marker must not be an image's")
+            if self.text.layout.place != "marker" or self.instruction:
+                raise ValueError("video needs a model whose embeddings go at a marker, and that reads no question")
+
     def _named_files(self) -> set[str]:
         names = {self.probes, *(engine.file for engine in self.engines)}
         for variant in self.variants.values():
@@ -221,6 +243,7 @@ class Manifest(Record, frozen=True, kw_only=True):
             names.add(self.instruction.tokenizer)
         if self.text is not None:
             names.update(filter(None, (self.text.tokenizer, self.text.chat_template)))
+            names.update(filter(None, [self.text.video.chat_template] if self.text.video else []))
         return names
 
 

@@ -50,6 +50,31 @@ class Layout(Record, frozen=True):
             raise ValueError("the spacing after_fence needs a fence")
 
 
+class VideoLayout(Record, frozen=True):
+    """The text that replaces a video's marker: `start`, then each `item` with `separator` between, and then `end`."""
+
+    marker: Annotated[str, Meta(min_length=1)]
+    """What stands for a video in a chat template's text."""
+    placeholder: Annotated[str, Meta(min_length=1)]
+    placeholder_id: TokenId
+    frames: Literal[1, 2] = 1
+    """In one item."""
+    start: str = ""
+    """`{count}` is the number of frames in words, and `{duration}` the video's length as H:MM:SS."""
+    item: str = "{rows}"
+    """`{number}` counts from 1. The item's time is `{seconds}` with one decimal, or `{clock}` as MM:SS."""
+    separator: str = ""
+    end: str = ""
+    """`{row}` is one placeholder, for the model's newline."""
+    wrapper: str = ""
+    """A longer text around the marker, which is replaced with it."""
+    time: Literal["items", "seconds", "separate"] = "items"
+    """Under M-RoPE, time counts the items, or follows the clock, or each item is placed as an image is."""
+    positions_per_second: Annotated[float, Meta(gt=0, le=1000)] = 1
+    chat_template: FileName | None = None
+    """For messages that hold a video, if the usual template is not used for those."""
+
+
 class Text(Record, frozen=True):
     tokenizer: FileName
     placeholder: Annotated[str, Meta(min_length=1)]
@@ -62,6 +87,13 @@ class Text(Record, frozen=True):
     """What stands for an image in a chat template's text, if that is not the placeholder."""
     embedding_scale: Annotated[float, Meta(gt=0, le=_LARGEST_FLOAT32)] = 1.0
     """What the LLM multiplies its text embeddings by. Images' embeddings are not scaled."""
+
+    video: VideoLayout | None = None
+
+    @property
+    def placeholder_ids(self) -> tuple[int, int]:
+        """An image's and a video's, which may be the same."""
+        return self.placeholder_id, (self.video or self).placeholder_id
 
     @property
     def image_marker(self) -> str:

@@ -3,42 +3,61 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from visionbridge.cli.options import Backend, BundlePath, Device, MaxTokens, Precision, Reduction, Threads
+from visionbridge.cli.options import (
+    Backend,
+    BundlePath,
+    Device,
+    End,
+    Fps,
+    Frames,
+    MaxTokens,
+    Precision,
+    Reduction,
+    Start,
+    Threads,
+    frames_of,
+)
 from visionbridge.progress import log, showing
 
 
 def encode(
     bundle: BundlePath,
-    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_DIR...", help="Images, and folders to search.")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_DIR...", help="Images, videos, and folders to search.")],
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="Gets one tensor for each image, named by its path.")],
     max_tokens: MaxTokens = None,
     reduction: Reduction = "resize",
     prompt: Annotated[str | None, Option(metavar="TEXT", help="For a model whose embeddings depend on it.")] = None,
     skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="List bad files, and encode the rest.")] = False,
     dtype: Annotated[str, Option(metavar="NAME", help="Of the file: float32, float16 or bfloat16.")] = "float32",
+    fps: Fps = None,
+    frames: Frames = None,
+    start: Start = None,
+    end: End = None,
     backend: Backend = "auto",
     precision: Precision = "auto",
     device: Device = 0,
     threads: Threads = None,
 ) -> None:
-    """Turn images into embeddings for the language model.
+    """Turn images and videos into embeddings for the language model.
 
     \b
     Example:
       visionbridge encode smolvlm photo.jpg more-photos --out embeddings.safetensors
     """
+    from visionbridge.bundle.folder import Bundle
     from visionbridge.runtime import Encoder
     from visionbridge.runtime.backends.choice import parse_choice
     from visionbridge.runtime.media.folders import find_images
     from visionbridge.runtime.storage.bulk import encode_to_file, name_of
     from visionbridge.runtime.storage.dtypes import parse_dtype
 
-    paths, stored = find_images(images), parse_dtype(dtype)
+    paths = find_images(images, videos=Bundle.open(bundle).manifest.video is not None)
+    stored, chosen = parse_dtype(dtype), frames_of(fps, frames, start, end)
     with showing():
         encoder = Encoder.load(bundle, *parse_choice(backend, precision), device)
         options = encoder.options(max_tokens, reduction, prompt)
         total, skipped = encode_to_file(
-            encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable, dtype=stored
+            encoder, {name_of(path): path for path in paths}, out, options, skip_unreadable, dtype=stored, frames=chosen
         )
     for cause in skipped.values():
         log.warning("Skipped. %s", cause)

@@ -27,6 +27,7 @@ def export(
     feature_layer: options.FeatureLayer = None,
     class_token: options.ClassToken = False,
     activation: Annotated[str | None, Option(metavar="NAME", help="An MLP's, if its files do not say.")] = None,
+    no_video: Annotated[bool, Option("--no-video", help="Export for images alone.")] = False,
     no_engine: Annotated[bool, Option("--no-engine", help="Build no TensorRT engine.")] = False,
     force: Annotated[bool, Option("--force", help="Replace the bundle at --out.")] = False,
     threads: options.Threads = None,
@@ -62,7 +63,7 @@ def export(
         with task("Importing PyTorch"):
             from visionbridge.export import export_model, export_parts
         if projector is None:
-            bundle = export_model(model, out, processor_from, revision=revision, **common)
+            bundle = export_model(model, out, processor_from, revision=revision, video=not no_video, **common)
         else:
             bundle = export_parts(encoder, projector, llm, out, **settings, **common)
     print_bundle(bundle)

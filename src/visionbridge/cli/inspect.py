@@ -36,6 +36,11 @@ def print_bundle(bundle: "Bundle") -> None:
     rows += [("Processor", f"{key}={value}") for key, value in source.processor_overrides.items()]
     for label, tensors in ("Input", manifest.inputs), ("Output", [manifest.output]):
         rows += [(label, f"{tensor.name}: {tensor.dtype} [{', '.join(map(str, tensor.shape))}]") for tensor in tensors]
+    if video := manifest.video:
+        rate = f"{video.sampling.fps:g} frames a second, " if video.sampling.fps else ""
+        rows.append(("Video", f"{rate}up to {video.sampling.most} frames"))
+    elif manifest.geometry is not None:
+        rows.append(("Video", f"none. {manifest.no_video or 'This bundle is from before video.'}"))
     for precision, variant in manifest.variants.items():
         text = f"{precision}, {manifest.files[variant.weights].size / 1e6:.0f} MB"
         if done := variant.quantization:

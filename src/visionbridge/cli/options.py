@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -30,7 +30,11 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Llm = Annotated[str | None, Option(metavar="MODEL", help="The language model, if it is not the bundle's source.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="The source model, if the bundle cannot find it.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the checkpoint run its own code.")]
-MaxTokens = Annotated[int | None, Option(metavar="N", min=1, help="The most tokens that one image may have.")]
+MaxTokens = Annotated[int | None, Option(metavar="N", min=1, help="The most tokens that one image or video may have.")]
+Fps = Annotated[float | None, Option(metavar="RATE", help="A video's frames for each second. Default: the model's.")]
+Frames = Annotated[int | None, Option(metavar="N", help="A video's frames in all, in place of --fps.")]
+Start = Annotated[float | None, Option(metavar="SECONDS", help="Where to start in a video.")]
+End = Annotated[float | None, Option(metavar="SECONDS", help="Where to end in a video.")]
 MaxNewTokens = Annotated[int, Option(metavar="N", min=1, help="The longest answer, in tokens.")]
 Reduction = Annotated[str, Option(metavar="NAME", help="How --max-tokens is met: resize, average, max or select.")]
 VisionEncoder = Annotated[str | None, Option("--encoder", metavar="MODEL", help="A vision encoder's hub id or folder.")]
@@ -60,3 +64,12 @@ def overrides_of(settings: list[str] | None) -> dict[str, object]:
                 f"The value in --processor {text} must be true, false, a number or JSON."
             ) from error
     return overrides
+
+
+def frames_of(fps: float | None, frames: int | None, start: float | None, end: float | None) -> dict[str, Any]:
+    """The settings of `Video` that were given. Raises now if they are bad."""
+    from visionbridge.runtime import Video
+
+    given: dict[str, Any] = {"fps": fps, "frames": frames, "start": start, "end": end}
+    Video(b"", **given)
+    return {name: value for name, value in given.items() if value is not None}

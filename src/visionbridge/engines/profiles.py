@@ -48,6 +48,8 @@ def _native(
 ) -> tuple[Profile, ...]:
     """A context's memory follows the product of its profile's maxima, so longer items come in smaller batches."""
     budget = max_tokens or max(patches, _BATCH_PIXELS // math.prod(rule.tile))
+    if manifest.video is not None:  # a pair of frames has twice the merged patches of its embeddings
+        patches = max(patches, rule.frames_in_item * (manifest.video.geometry.most_patches() or 0))
     lengths = [min(patches, budget)]
     while lengths[0] // _PROFILE_STEP >= _SHORTEST_PROFILE:
         lengths.insert(0, lengths[0] // _PROFILE_STEP)

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -18,7 +19,8 @@ from visionbridge.export.checks.answers import LlmLoader
 from visionbridge.export.checks.host_gates import host_gates
 from visionbridge.export.checks.layer_probes import find_layer_probes, matching_layer_probes
 from visionbridge.export.checks.reference_outputs import TRACED_SIZES, ReferenceOutputs, run_reference
-from visionbridge.export.graphs.files import save_variant
+from visionbridge.export.checks.video import ReferenceClip, synthetic_clip
+from visionbridge.export.graphs.files import cpu_backend, save_variant
 from visionbridge.export.precision.answer_gate import AnswerGate
 from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.processors.tokenizers import write_language, write_reader
@@ -28,8 +30,9 @@ from visionbridge.export.tracing import output_spec, trace
 from visionbridge.export.variants import derive_variants, gate_variant
 from visionbridge.progress import log, task
 from visionbridge.runtime.backends.gpu.building import build_engine
+from visionbridge.runtime.prompting.prompts import Prompter
 
-_PROBES = "probes.safetensors"
+_PROBES, _VIDEO_TEMPLATE = "probes.safetensors", "video_chat_template.jinja"
 
 
 def export(
@@ -99,16 +102,39 @@ def _write_fp32(source: ExportSource, folder: Path, calibration: PathLike | None
         enforce(
             results, f"The runtime's prompt or arrangement for the tower's {manifest.embeddings_per_item or 'own'} rows"
         )
+        manifest, clip = _with_video(manifest, source, folder)
+        if clip is not None and (case := clip.pairs_case()):
+            reference_outputs = replace(reference_outputs, cases=[*reference_outputs.cases, case])
     Probes([Probe.sample(*case) for case in reference_outputs.cases], language.embedding if language else None).save(
         folder / _PROBES
     )
 
     results += gate_variant(folder, fp32, "fp32", reference_outputs)
     if isinstance(source, TowerSource):
+        if clip is not None and manifest.text is not None:
+            with task("Checking video"):
+                prompter = Prompter(manifest.text, (folder / manifest.text.tokenizer).read_bytes())
+                results += clip.gates(source.reference, prompter, cpu_backend(folder, fp32, "fp32"))
+            enforce(results, "Video", "To export for images alone, pass --no-video.")
         layer_probes = matching_layer_probes(
             layer_probes, source.reference, folder / fp32.graph, reference_outputs.cases[0][0][:1]
         )
     return msgspec.structs.replace(manifest, taps=tuple(layer_probes), parity=tuple(results)), reference_outputs
+
+
+def _with_video(manifest: Manifest, source: TowerSource, folder: Path) -> tuple[Manifest, ReferenceClip | None]:
+    """The manifest with its account of video, and PyTorch's results for a synthetic clip."""
+    if isinstance(support := source.video, str):
+        return msgspec.structs.replace(manifest, no_video=support), None
+    assert manifest.text is not None
+    layout = support.layout
+    if support.chat_template is not None:
+        (folder / _VIDEO_TEMPLATE).write_text(support.chat_template, "utf-8")
+        layout = msgspec.structs.replace(layout, chat_template=_VIDEO_TEMPLATE)
+    text = msgspec.structs.replace(manifest.text, video=layout)
+    manifest = msgspec.structs.replace(manifest, video=support.settings, text=text)
+    with task("Running PyTorch on a clip"):
+        return manifest, ReferenceClip.run(source.reference, synthetic_clip(manifest))
 
 
 def _add_variants(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
@@ -26,27 +26,54 @@ class Area(NativeRule, frozen=True, tag="area"):
     """The edge of an attention window, in merged patches."""
     merge: Count = 2
     """The edge of a merged patch, in patches."""
+    frames: Literal[1, 2] = 1
+    """With 2, the graph also takes a pair of frames: the first's merged patches, and then the second's."""
+    whole_clip: bool = False
+    """For a video, `least` and `most` bound all of its frames together, and not each."""
+    cap: Ceiling | None = None
+    """For a video, a further bound: with `whole_clip` on each frame's pixels, and without on all of its items'."""
 
     def check(self, embeddings_per_item: int | None) -> None:
         self._require_square_tile()
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
+        return self._bounded(width, height, self.most, 1)
+
+    def plan_frame(self, width: int, height: int, frames: int) -> PreprocessingPlan:
+        floor, side = int(self.least * 1.05), self.tile[0]
+        if not self.whole_clip:
+            most = self.most if self.cap is None else max(min(self.most, self.cap * self.frames // frames), floor)
+            return self._bounded(width, height, most, 1)
+        if min(width, height) < side:
+            scale = max(side / height, side / width)
+            width, height = int(width * scale), int(height * scale)
+        frames = max(frames, self.frames)
+        most = self.most if self.cap is None else max(min(self.cap, self.most // frames), floor) * frames
+        return self._bounded(width, height, most, frames + -frames % self.frames)
+
+    def _bounded(self, width: int, height: int, most: int, pictures: int) -> PreprocessingPlan:
+        """The bounds hold for this many pictures together."""
         if max(width, height) / min(width, height) > self.ratio_limit:
             raise too_thin(width, height, f"which takes proportions of up to {self.ratio_limit} to 1")
         side = self.tile[0]
         columns, rows = round(width / side), round(height / side)
-        if columns * rows * side**2 > self.most:
-            excess = math.sqrt(height * width / self.most)
+        if pictures * columns * rows * side**2 > most:
+            excess = math.sqrt(pictures * height * width / most)
             columns, rows = (max(math.floor(edge / excess / side), 1) for edge in (width, height))
-        elif columns * rows * side**2 < self.least:
-            lack = math.sqrt(self.least / (height * width))
+        elif pictures * columns * rows * side**2 < self.least:
+            lack = math.sqrt(self.least / (pictures * height * width))
             columns, rows = (math.ceil(edge * lack / side) for edge in (width, height))
         return self.stretched_to(columns, rows)
+
+    @property
+    def frames_in_item(self) -> int:
+        return self.frames
 
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
         pixels = self.tile[0] ** 2
         for patches in range(min(max_tokens, self.most // pixels), 0, -1):
-            yield replace(self, least=min(self.least, patches * pixels), most=patches * pixels)
+            most = patches * pixels
+            yield replace(self, least=min(self.least, most), most=most, whole_clip=False, cap=None)
 
     def most_patches(self) -> int:
         # A thin image's short edge is rounded up to one patch, and a small image's edges are both rounded up.
@@ -59,6 +86,8 @@ class Area(NativeRule, frozen=True, tag="area"):
 
     def graph_inputs(self) -> dict[str, SymbolicShape]:
         inputs = super().graph_inputs()
+        if self.frames > 1:
+            inputs["pixels"] = ("batch", "patches", *inputs["pixels"][2:])
         return inputs | {"members": ("windows", self.window**2), "slots": ("tokens",)} if self.window else inputs
 
     def tables(self, rows: int, columns: int) -> "dict[str, np.ndarray]":
@@ -76,10 +105,11 @@ class Area(NativeRule, frozen=True, tag="area"):
         return tables
 
     def table_axes(self, tokens: int) -> dict[str, tuple[int, int]]:
+        axes = {"patches": (-(-tokens // 2), tokens)} if self.frames > 1 else {}
         if not (side := self.window):
-            return {}
+            return axes
         # Rounding an edge down to whole patches can double an image's proportions.
         heights = range(1, math.isqrt(tokens) + 1)
         grids = ((rows, min(tokens // rows, 2 * self.ratio_limit * rows)) for rows in heights)
         most = max(-(-rows // side) * -(-columns // side) for rows, columns in grids)
-        return {"windows": (-(-tokens // (2 * side**2)), most)}
+        return axes | {"windows": (-(-tokens // (2 * side**2)), most)}

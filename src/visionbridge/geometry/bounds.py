@@ -29,7 +29,7 @@ def check_plan(plan: PreprocessingPlan, width: int, height: int) -> Preprocessin
 def pixels_made(plan: PreprocessingPlan, width: int, height: int) -> int:
     """The most that following the plan holds at once, beside the image and its tiles: a step's input and output."""
     sizes = [0, *(pixels for pixels, _ in _sizes(plan, width, height)), 0]
-    return max(map(sum, zip(sizes, sizes[1:], sizes[2:], strict=False)))
+    return max(map(sum, zip(sizes, sizes[1:], sizes[2:], strict=False)), default=0)
 
 
 def _sizes(plan: PreprocessingPlan, width: int, height: int) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """A preprocessing plan: the steps that make an image's tiles. The CPU and the GPU follow the same one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -102,6 +102,8 @@ class PreprocessingPlan:
     native: bool = False
     """The tiles are merged patches, and each cut makes one item of a batch. Otherwise each tile is one item."""
     unpadding: Unpadding | None = None
+    frames: int = 1
+    """If over 1, the image is this many frames above one another, and all of its cuts make one item."""
 
     @cached_property
     def cuts(self) -> tuple[Cut, ...]:
@@ -114,6 +116,14 @@ class PreprocessingPlan:
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return self.tiles, self.tile[1], self.tile[0], 3
+
+
+def for_stacked_frames(plan: PreprocessingPlan, size: Size, frames: int) -> PreprocessingPlan:
+    """From the plan for one frame of this size, that for an image in which several are above one another."""
+    if frames == 1:
+        return plan
+    boxes = [(0, index * size[1], size[0], (index + 1) * size[1]) for index in range(frames)]
+    return replace(plan, steps=tuple(step for box in boxes for step in (Restart(box), *plan.steps)), frames=frames)
 
 
 def stretch(size: Size, filter: Filter) -> Resize:

@@ -68,6 +68,15 @@ class Rule(Record, frozen=True, tag_field="rule", metaclass=_AbstractStruct):
         """The values of the graph's tables for a picture with this grid of merged patches."""
         return {}
 
+    def plan_frame(self, width: int, height: int, frames: int) -> PreprocessingPlan:
+        """The steps for each frame of a clip that has this many."""
+        return self.plan(width, height)
+
+    @property
+    def frames_in_item(self) -> int:
+        """How many consecutive frames of a video the tower takes as one picture."""
+        return 1
+
     def among_others(self) -> "Rule":
         """The rule for an image that shares its prompt with other images."""
         return self

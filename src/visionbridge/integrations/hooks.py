@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ def prepare(model: Any, encoder: Bridge, prompt: Prompt, features: Features, emb
     """The argument to add to `forward`, if the bundle has such embeddings."""
     if encoder.manifest.deepstack:
         reader, needed = model.get_decoder(), "deepstack_visual_embeds"
-        slots = torch.as_tensor(prompt.input_ids == encoder.text.placeholder_id, device=embeddings.device)
+        slots = torch.as_tensor(np.isin(prompt.input_ids, encoder.text.placeholder_ids), device=embeddings.device)
         extra = _Extra(encoder.deepstack_rows(prompt, features, embeddings).movedim(0, 2), slots)
     elif encoder.text.layout.place == "cross_attention":
         reader, needed = model.base_model, "perceiver_embeddings"

@@ -111,7 +111,7 @@ def _checked_ids(llama: Any, bridge: Bridge, prompt: Prompt) -> np.ndarray:
         raise VisionBridgeError(
             f"The embeddings are {bridge.hidden_size} wide, but the LLM's hidden size is {llama.n_embd()}."
         )
-    slots = prompt.input_ids[0] == bridge.text.placeholder_id
+    slots = np.isin(prompt.input_ids[0], bridge.text.placeholder_ids)
     words = prompt.input_ids[0][~slots].tolist()
     if slots[-1]:
         raise VisionBridgeError("The prompt must end in text, as a chat template's does.")

@@ -97,7 +97,7 @@ def model_inputs(model: Any, encoder: Bridge, prompt: Prompt, features: Features
         inputs["image_attention_mask"] = prompt.image_attention_mask
     tensors = {name: torch.as_tensor(array, device=embeddings.device) for name, array in inputs.items()}
     if "per_layer_inputs" in taken and model.config.get_text_config().hidden_size_per_layer_input:
-        ids = np.where(prompt.input_ids == encoder.text.placeholder_id, _pad_id(model), prompt.input_ids)
+        ids = np.where(np.isin(prompt.input_ids, encoder.text.placeholder_ids), _pad_id(model), prompt.input_ids)
         look_up = model.get_decoder().get_per_layer_inputs
         tensors["per_layer_inputs"] = look_up(torch.as_tensor(ids, device=embeddings.device), None)
     return {"inputs_embeds": embeddings, **tensors, **hooks.prepare(model, encoder, prompt, features, embeddings)}
@@ -178,7 +178,7 @@ def _stop_ids(model: Any) -> list[int]:
 
 def chat_prompt(encoder: Bridge, question: str, features: Sequence[ImageFeatures]) -> Prompt:
     """One user turn, images first, as the chat template gives it."""
-    return encoder.prompt(encoder.render_messages(one_turn(question, [None] * len(features))), features)
+    return encoder.prompt(encoder.render_messages(one_turn(question, features)), features)
 
 
 def chat(

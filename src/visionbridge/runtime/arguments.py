@@ -7,12 +7,13 @@ from typing import Any
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.features import ImageFeatures
-from visionbridge.runtime.media.images import ImageSource, listed
-from visionbridge.runtime.requests import ImageRequest, Options
+from visionbridge.runtime.media.images import listed
+from visionbridge.runtime.requests import Options
+from visionbridge.runtime.video_requests import Request, count_images, read_request
 
 
 class Arguments:
-    """An entry is one image, or a list of the images that share a prompt.
+    """An entry is one image or video, or a list of those that share a prompt.
 
     Each image is read only when its request is asked for, since an iterator may give one array again and again with
     other pixels in it.
@@ -24,20 +25,23 @@ class Arguments:
         prompt: str | Sequence[str] | None,
         manifest: Manifest,
         options_for: Callable[[str | None, bool], Options],
+        threads: int,
     ) -> None:
         """`options_for` takes an entry's prompt, and whether the entry has several images."""
         self._entries: Iterable[Any] = listed(entries)
         self._prompt, self._manifest, self._options_for = prompt, manifest, options_for
+        self._threads = threads
         self._lengths: list[int | None] = []
 
-    def requests(self) -> Iterator[ImageRequest]:
+    def requests(self) -> Iterator[Request]:
         number = 0
         for entry, prompt in _with_prompts(self._entries, self._prompt):
             is_list = isinstance(entry, list | tuple)
             self._lengths.append(len(entry) if is_list else None)
+            is_accompanied = is_list and count_images(entry, self._manifest) > 1
             for image in entry if is_list else [entry]:
-                options = self._options_for(prompt, is_list and len(entry) > 1)
-                yield ImageRequest(ImageSource.read(image, f"image {number}"), self._manifest, options)
+                options = self._options_for(prompt, is_accompanied)
+                yield read_request(image, f"image {number}", self._manifest, options, self._threads)
                 number += 1
 
     def regrouped(self, features: Iterable[ImageFeatures]) -> list[Any]:

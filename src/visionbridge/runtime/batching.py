@@ -28,6 +28,7 @@ class BatchKey(NamedTuple):
     grid: tuple[int, int] | None = None
     """A picture's rows and columns of merged patches. None for a tile."""
     instruction: tuple[int, ...] | None = None
+    frames: int = 1
 
     def batch(self, rule: Rule, items: Array) -> Batch:
         tables = dict(_grid_tables(rule, *self.grid)) if self.grid else {}
@@ -47,6 +48,8 @@ def split_items(
     """One image's tiles as items for the tower: all of its tiles under one key, or each picture under its own."""
     if not plan.native:
         return [(BatchKey(None, instruction), tiles)]
+    if plan.frames > 1:
+        return [(BatchKey(plan.grid, instruction, plan.frames), tiles[None])]
     pieces, start = [], 0
     for cut in plan.cuts:
         end = start + cut.rows * cut.columns

@@ -19,12 +19,15 @@ from visionbridge.runtime.backends.table import BackendName, PrecisionName
 from visionbridge.runtime.cache import FeatureCache
 from visionbridge.runtime.features import Array, ImageFeatures
 from visionbridge.runtime.media.images import ImageInput
-from visionbridge.runtime.pipeline import encode_requests
+from visionbridge.runtime.media.video.clips import Video
+from visionbridge.runtime.pipeline import encode_all
 from visionbridge.runtime.prompting.bridge import Bridge
 from visionbridge.runtime.prompting.messages import Messages, read_messages
 from visionbridge.runtime.prompting.prompts import Prompt
-from visionbridge.runtime.requests import ImageRequest, ReductionName
+from visionbridge.runtime.requests import ReductionName
+from visionbridge.runtime.video_requests import Request
 
+Input = ImageInput | Video
 DEFAULT_CACHE_BYTES = 256 * 2**20
 
 
@@ -108,7 +111,7 @@ class Encoder(Bridge):
     @overload
     def encode(  # type: ignore[overload-overlap]  # a path is also a sequence of strings
         self,
-        images: ImageInput | Iterable[ImageInput],
+        images: Input | Iterable[Input],
         on_device: bool = False,
         *,
         max_tokens: int | None = None,
@@ -119,7 +122,7 @@ class Encoder(Bridge):
     @overload
     def encode(
         self,
-        images: Iterable[Sequence[ImageInput]],
+        images: Iterable[Sequence[Input]],
         on_device: bool = False,
         *,
         max_tokens: int | None = None,
@@ -129,32 +132,34 @@ class Encoder(Bridge):
 
     def encode(
         self,
-        images: ImageInput | Iterable[ImageInput] | Iterable[Sequence[ImageInput]],
+        images: Input | Iterable[Input] | Iterable[Sequence[Input]],
         on_device: bool = False,
         *,
         max_tokens: int | None = None,
         reduction: ReductionName = "resize",
         prompt: str | Sequence[str] | None = None,
     ) -> list[ImageFeatures] | list[list[ImageFeatures]]:
-        """Turn images into embeddings for the LLM.
+        """Turn images and videos into embeddings for the LLM.
 
         Args:
             images: Paths, `data:` URLs, files' bytes, open files, PIL images, `[height, width, 3]` uint8 RGB arrays
-                or uint8 tensors; or a list of them for each prompt.
+                or uint8 tensors; a video's file in the same ways, or a `Video`; or a list of them for each prompt.
             on_device: Leave the embeddings where the backend made them. On a GPU they are then CuPy arrays.
-            max_tokens: The most embeddings that one image may have.
+            max_tokens: The most embeddings that one image or video may have.
             reduction: How `max_tokens` is met.
             prompt: For a tower that reads the question, as InstructBLIP's does: one text, or one for each entry.
 
         Returns:
-            One `ImageFeatures` for each image, nested as `images` is. The caller owns their arrays.
+            One `ImageFeatures` for each image or video, nested as `images` is. The caller owns their arrays.
 
         Raises:
             VisionBridgeError: An image cannot be read or cannot meet `max_tokens`, or the tower failed. The message
                 names the image.
         """
         self.options(max_tokens, reduction, "")  # bad options are refused even if there are no images
-        arguments = Arguments(images, prompt, self.manifest, partial(self.options, max_tokens, reduction))
+        arguments = Arguments(
+            images, prompt, self.manifest, partial(self.options, max_tokens, reduction), self.tower.threads
+        )
         return arguments.regrouped(self.run(arguments.requests(), on_device))
 
     def encode_messages(
@@ -169,11 +174,11 @@ class Encoder(Bridge):
         reduction: ReductionName = "resize",
         local_files: bool = True,
     ) -> tuple[Prompt, list[ImageFeatures]]:
-        """Encode a conversation's images, and tokenize it by the bundle's chat template.
+        """Encode a conversation's images and videos, and tokenize it by the bundle's chat template.
 
         Args:
-            messages: In OpenAI's form or transformers'. An image is a `data:` URL or, in transformers' form, anything
-                that `encode` takes. A web address is never fetched.
+            messages: In OpenAI's form or transformers'. An image or a video is a `data:` URL or, in transformers'
+                form, anything that `encode` takes. A web address is never fetched.
             on_device, max_tokens, reduction: As in `encode`.
             tools: The JSON schemas of functions that the model may call.
             add_generation_prompt: End with the start of the assistant's turn.
@@ -189,21 +194,23 @@ class Encoder(Bridge):
         """
         conversation = read_messages(messages)
         text = self.template.render(conversation, tools, add_generation_prompt, variables)
-        options = self.options(max_tokens, reduction, text, len(conversation.attachments) > 1)
-        requests = (image.request(self.manifest, options, local_files) for image in conversation.attachments)
+        options = self.options(max_tokens, reduction, text, conversation.images > 1)
+        requests = (
+            one.request(self.manifest, options, local_files, self.tower.threads) for one in conversation.attachments
+        )
         features = self.run(requests, on_device)
         return self.prompt(text, features), features
 
-    def run(self, requests: Iterable[ImageRequest], on_device: bool = False) -> list[ImageFeatures]:
+    def run(self, requests: Iterable[Request], on_device: bool = False) -> list[ImageFeatures]:
         """`encode`, for images that each have options of their own."""
         cache = self._cache
         with self.tower.session() as session:
-            features, to_store = encode_requests(session, requests, cache, on_device)
+            features, to_store = encode_all(session, requests, cache, on_device)
         for key, image in to_store.items():
             cache.put(key, image)
         return features
 
-    def run_each(self, groups: Sequence[Sequence[ImageRequest]]) -> list[list[ImageFeatures] | Exception]:
+    def run_each(self, groups: Sequence[Sequence[Request]]) -> list[list[ImageFeatures] | Exception]:
         """Several callers' images in one call. A group that fails gets its error, and the others their embeddings."""
         try:
             found = iter(self.run([request for group in groups for request in group]))

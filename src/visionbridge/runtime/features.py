@@ -14,7 +14,7 @@ Array = np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class ImageFeatures:
-    """One image's embeddings, and what a prompt needs to know about them."""
+    """One image's or video's embeddings, and what a prompt needs to know about them."""
 
     embeddings: Array
     """`[tokens, hidden]`, float32. The caller owns it: nothing else reads or overwrites it."""
@@ -29,6 +29,12 @@ class ImageFeatures:
     """The question that the embeddings were made for, by a tower that reads it."""
     tower: str | None = None
     """Identifies the weights that made it, in any precision. None if that is not known, and then it is not checked."""
+    timestamps: np.ndarray | None = None
+    """For a video, the second at which each of the frames that were taken is shown. `grid` is then one frame's."""
+    duration: float | None = None
+    """The whole video's length, in seconds."""
+    rate: float | None = None
+    """The frames that were taken for each second."""
 
     @property
     def nbytes(self) -> int:

@@ -19,6 +19,7 @@ from visionbridge.runtime.postprocess.ordering import in_llm_order
 from visionbridge.runtime.postprocess.reduction import reduce
 from visionbridge.runtime.requests import ImageRequest, Options, geometry_of
 from visionbridge.runtime.session import PlannedImage, Session, Window
+from visionbridge.runtime.video_requests import Flattened, Request
 
 
 class Encoded(NamedTuple):
@@ -37,6 +38,14 @@ class _TowerOutput:
     options: Options
     plan: PreprocessingPlan
     parts: list[Array]
+
+
+def encode_all(session: Session, requests: Iterable[Request], cache: FeatureCache, on_device: bool = False) -> Encoded:
+    """Images and videos. A video's frames take the same way as images do, and are joined at the end."""
+    flattened = Flattened(requests)
+    images, to_store = encode_requests(session, flattened.images(), cache, on_device)
+    keep = partial(session.copy, on_device=True) if on_device else np.asarray
+    return Encoded(flattened.gathered(images, keep), to_store)
 
 
 def encode_requests(

@@ -32,6 +32,8 @@ class Options:
     """The image shares its prompt with others."""
     prompt: str | None = None
     """The text of `instruction`."""
+    frame_plan: PreprocessingPlan | None = field(default=None, repr=False)
+    """For a frame of a video, whose plan is made once for the whole clip."""
 
     def checked(self, manifest: Manifest) -> "Options":
         parse_reduction(self.reduction)
@@ -44,6 +46,8 @@ class Options:
         return self
 
     def plan(self, manifest: Manifest, width: int, height: int) -> PreprocessingPlan:
+        if self.frame_plan is not None:
+            return self.frame_plan
         rule: Rule = geometry_of(manifest)
         if self.accompanied:
             rule = rule.among_others()
@@ -63,6 +67,8 @@ class Options:
         return plan
 
     def reduced(self, manifest: Manifest, plan: PreprocessingPlan) -> Reduction | None:
+        if self.frame_plan is not None and manifest.video and (side := manifest.video.pooled_side):
+            return Reduction("bilinear", (side, side))
         if self.max_tokens is None or self.reduction == "resize" or count_embeddings(manifest, plan) <= self.max_tokens:
             return None
         return plan_reduction(manifest, plan, self.reduction, self.max_tokens)
@@ -121,6 +127,8 @@ class ImageRequest:
         """How many embeddings the tower will give, from the image's header. EXIF rotation may change it a little."""
         return count_embeddings(self.manifest, self.plan(*self.source.header().size))
 
+    tower_tokens = tokens
+
     def preparing_bytes(self) -> int:
         """About the most memory that decoding, resizing and tiling take, from the image's header."""
         header = self.source.header()
@@ -128,4 +136,8 @@ class ImageRequest:
             plan = self.plan(*header.size)
         except VisionBridgeError:  # only the upright image's plan decides that
             return header.memory
-        return header.memory + _HOST_PIXEL_BYTES * pixels_made(plan, *header.size) + 2 * math.prod(plan.shape)
+        return preparing_bytes(plan, header.size, header.memory)
+
+
+def preparing_bytes(plan: PreprocessingPlan, size: tuple[int, int], decoding: int) -> int:
+    return decoding + _HOST_PIXEL_BYTES * pixels_made(plan, *size) + 2 * math.prod(plan.shape)

@@ -6,12 +6,14 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError, summary
+from visionbridge.runtime.encoder import Input
 from visionbridge.runtime.features import ImageFeatures
-from visionbridge.runtime.media.images import ImageInput, ImageSource, listed
+from visionbridge.runtime.media.images import ImageSource, listed
+from visionbridge.runtime.media.video.clips import Video, holds_video
 from visionbridge.runtime.requests import ReductionName
 from visionbridge.runtime.storage.dtypes import Dtype
 from visionbridge.runtime.storage.files import load_features
@@ -38,7 +40,7 @@ class Client:
 
     def encode(
         self,
-        images: ImageInput | Iterable[ImageInput],
+        images: Input | Iterable[Input],
         *,
         max_tokens: int | None = None,
         reduction: ReductionName | None = None,
@@ -87,7 +89,7 @@ class AsyncClient:
 
     async def encode(
         self,
-        images: ImageInput | Iterable[ImageInput],
+        images: Input | Iterable[Input],
         *,
         max_tokens: int | None = None,
         reduction: ReductionName | None = None,
@@ -122,7 +124,7 @@ def _headers(api_key: str | None) -> dict[bytes, bytes]:
 
 
 def _request(
-    images: ImageInput | Iterable[ImageInput],
+    images: Input | Iterable[Input],
     max_tokens: int | None,
     reduction: str | None,
     prompt: str | None,
@@ -132,10 +134,21 @@ def _request(
     """The arguments for httpx, or none if there are no images."""
     given = {"max_tokens": max_tokens, "reduction": reduction, "prompt": prompt, "together": together or None}
     settings = {name: value for name, value in (given | {"dtype": dtype}).items() if value is not None}
-    bodies = [_file(ImageSource.read(image, f"image {index}")) for index, image in enumerate(listed(images))]
+    inputs: list[Any] = list(listed(cast(Any, images)))
+    settings |= _frame_settings([one for one in inputs if holds_video(one)])
+    sources: Iterable[Any] = (one.source if isinstance(one, Video) else one for one in inputs)
+    bodies = [_file(ImageSource.read(source, f"image {index}")) for index, source in enumerate(sources)]
     if len(bodies) == 1 and prompt is None:  # a URL is too short for a prompt, and is logged
         return {"content": bodies[0], "params": settings}
     return {"files": [("images", ("image", body)) for body in bodies], "data": settings} if bodies else {}
+
+
+def _frame_settings(videos: list[Any]) -> dict[str, Any]:
+    names = "fps", "frames", "start", "end"
+    choices = {tuple(getattr(video, name) if isinstance(video, Video) else None for name in names) for video in videos}
+    if len(choices) > 1 or any(isinstance(video, Video) and video.timestamps is not None for video in videos):
+        raise VisionBridgeError("The service takes a video as a file, and one choice of frames for each request.")
+    return {name: value for choice in choices for name, value in zip(names, choice, strict=True) if value is not None}
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from visionbridge.runtime.requests import ImageRequest
+from visionbridge.runtime.video_requests import Request
 
 # The tower's output, the request's own copy of it, and what postprocessing makes in between.
 _COPIES_WHILE_ENCODING = 2
@@ -13,7 +13,7 @@ _COPIES_WHILE_ENCODING = 2
 class Part:
     """Consecutive images of one request, which go into one call of the encoder."""
 
-    requests: list[ImageRequest]
+    requests: list[Request]
     tokens: int
     memory: int
     """What they take while they are being encoded."""
@@ -31,7 +31,7 @@ class Work:
         return self.reply_bytes + max(part.memory for part in self.parts) if self.parts else 0
 
 
-def plan_work(requests: Sequence[ImageRequest], part_tokens: int, part_memory: int) -> Work:
+def plan_work(requests: Sequence[Request], part_tokens: int, part_memory: int) -> Work:
     """A part is within both limits, or is one image. Raises for an image whose header is bad."""
     if not requests:
         return Work([])
@@ -40,7 +40,9 @@ def plan_work(requests: Sequence[ImageRequest], part_tokens: int, part_memory: i
     for request in requests:
         tokens = request.tokens()
         reply_tokens += min(tokens, request.options.max_tokens or tokens)
-        part = Part([request], tokens, request.preparing_bytes() + _COPIES_WHILE_ENCODING * tokens * token_bytes)
+        part = Part(
+            [request], tokens, request.preparing_bytes() + _COPIES_WHILE_ENCODING * request.tower_tokens() * token_bytes
+        )
         if parts and parts[-1].tokens + tokens <= part_tokens and parts[-1].memory + part.memory <= part_memory:
             last = parts.pop()
             part = Part([*last.requests, request], last.tokens + tokens, last.memory + part.memory)

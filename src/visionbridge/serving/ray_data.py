@@ -72,7 +72,9 @@ def encode_folder(
     options, manifest = bridge.options(max_tokens, reduction, prompt), bridge.manifest
     identity = manifest.files[manifest.variants["fp32"].weights].sha256, manifest.geometry, precision, options
     job = hashlib.sha256(repr(identity).encode()).hexdigest()
-    paths = {name_of(path.relative_to(folder)): path for path in find_images([folder])}
+    paths = {
+        name_of(path.relative_to(folder)): path for path in find_images([folder], videos=manifest.video is not None)
+    }
     done = _finished(out, job, paths)
     waiting = [(name, str(path)) for name, path in paths.items() if name not in done]
     shards = [{"paths": json.dumps(dict(waiting[i : i + shard_images]))} for i in range(0, len(waiting), shard_images)]

@@ -8,15 +8,20 @@ from python_multipart.multipart import parse_options_header
 
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime import Bridge
-from visionbridge.runtime.media.images import ImageSource
-from visionbridge.runtime.requests import ImageRequest
+from visionbridge.runtime.media.video.clips import with_frames
 from visionbridge.runtime.storage.dtypes import Dtype, parse_dtype
+from visionbridge.runtime.video_requests import Request, count_images, read_request
 
 MOST_IMAGES = 64
+_OF_FRAMES = "fps", "frames", "start", "end"
 SETTINGS = {
-    "max_tokens": ("integer", "The most tokens that one image may have."),
+    "max_tokens": ("integer", "The most tokens that one image or video may have."),
     "reduction": ("string", "How max_tokens is met: resize, average, max or select."),
     "prompt": ("string", "For a model whose embeddings depend on it."),
+    "fps": ("number", "A video's frames for each second."),
+    "frames": ("integer", "A video's frames in all."),
+    "start": ("number", "Where to start in a video, in seconds."),
+    "end": ("number", "Where to end in a video, in seconds."),
     "dtype": ("string", "Of the reply: float32, float16 or bfloat16."),
     "together": ("boolean", "The images share one prompt, which changes some models' tiling."),
 }
@@ -29,9 +34,9 @@ class Refusal(VisionBridgeError):
         self.status, self.code, self.param = status, code, param
 
 
-def read_request(
+def read_encode_request(
     bridge: Bridge, content_type: str, body: bytes, query: Mapping[str, str]
-) -> tuple[list[ImageRequest], Dtype]:
+) -> tuple[list[Request], Dtype]:
     """The images of a request to `/v1/encode`, and the dtype of its reply."""
     images, settings = [body], dict(query)
     if content_type.lower().startswith("multipart/"):
@@ -52,11 +57,14 @@ def read_request(
         None if budget is None else int(budget),
         settings.get("reduction", "resize"),
         settings.get("prompt"),
-        together == "true" and len(images) > 1,
+        together == "true" and count_images(images, bridge.manifest) > 1,
     )
-    sources = [ImageSource(f"image {index}", image) for index, image in enumerate(images)]
-    dtype = parse_dtype(settings.get("dtype", "float32"))
-    return [ImageRequest(source, bridge.manifest, options) for source in sources], dtype
+    try:
+        frames = {name: (int if name == "frames" else float)(settings[name]) for name in _OF_FRAMES if name in settings}
+    except ValueError as error:
+        raise VisionBridgeError("fps, start and end must be numbers, and frames a whole number.") from error
+    dtype, given = parse_dtype(settings.get("dtype", "float32")), [with_frames(file, frames) for file in images]
+    return [read_request(one, f"image {index}", bridge.manifest, options) for index, one in enumerate(given)], dtype
 
 
 def _parts(content_type: str, body: bytes) -> tuple[list[bytes], dict[str, str]]:

@@ -1,6 +1,5 @@
 """The routes that are held to the service's key, limits and metrics, wherever it is hosted."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from visionbridge.runtime.storage.bulk import file_metadata
 from visionbridge.runtime.storage.files import file_parts
 from visionbridge.serving.chat.settings import ChatSettings
 from visionbridge.serving.replies import MEDIA_TYPE, refusal
-from visionbridge.serving.requests import read_request
+from visionbridge.serving.requests import read_encode_request
 from visionbridge.serving.service import Exchange, Service
 
 if TYPE_CHECKING:
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
     from visionbridge.serving.chat.relay import Relay
 
 ENCODE, COMPLETIONS, MODELS = "/v1/encode", "/v1/chat/completions", "/v1/models"
-Handler = Callable[[Exchange], Awaitable[None]]
+_IMAGES = b"\xff\xd8", b"\x89PNG"
+"""Any other body may hold a video, and even a small one can take long to list."""
 
 
 class Routes:
@@ -48,8 +48,10 @@ class Routes:
     async def _encoded_file(self, exchange: Exchange) -> list[bytes | memoryview]:
         request, body = exchange.request, await exchange.read_body()
         query = request.query_params if request.scope["query_string"] else {}
-        read = partial(read_request, self.service.encoder, request.headers.get("content-type", ""), body, query)
-        images, dtype = await exchange.compute(read)
+        read = partial(read_encode_request, self.service.encoder, request.headers.get("content-type", ""), body, query)
+        images, dtype = await exchange.compute(
+            read, is_long=self.service.encoder.manifest.video is not None and not body.startswith(_IMAGES)
+        )
         del body, read
         features = await exchange.encode(await exchange.plan(images))
         write = partial(file_parts, {str(index): image for index, image in enumerate(features)}, self._metadata, dtype)

@@ -18,8 +18,10 @@ from starlette.types import Receive, Scope, Send
 from visionbridge.errors import BackendError, VisionBridgeError
 from visionbridge.progress import log
 from visionbridge.runtime import Encoder, ImageFeatures
-from visionbridge.runtime.requests import ImageRequest, geometry_of
+from visionbridge.runtime.requests import geometry_of
 from visionbridge.runtime.storage.bulk import usual_tokens
+from visionbridge.runtime.video_requests import Request as AnyRequest
+from visionbridge.runtime.video_requests import VideoRequest
 from visionbridge.serving.batcher import Batcher
 from visionbridge.serving.budget import Budget, Share
 from visionbridge.serving.costs import Part, Work, plan_work
@@ -153,7 +155,7 @@ class Exchange(Reply):
         """Work that grows with the request: on a thread, unless handing it over would take longer than doing it."""
         return await asyncio.to_thread(work) if is_long or self._received > _INLINE_BYTES else work()
 
-    async def plan(self, images: Sequence[ImageRequest]) -> Work:
+    async def plan(self, images: Sequence[AnyRequest]) -> Work:
         service = self.service
         return await self.compute(
             partial(plan_work, images, service.batch_tokens, int(service.memory.size * _PART_SHARE))
@@ -215,12 +217,11 @@ class Exchange(Reply):
         ticket = batcher.submit(part)
         try:
             outcome = await self._outcome(ticket.outcome)
-        except ClientDisconnect:
-            if not batcher.withdraw(ticket):
+        except (ClientDisconnect, asyncio.CancelledError) as error:
+            for video in (request for request in part.requests if isinstance(request, VideoRequest)):
+                video.cancelled.set()
+            if not batcher.withdraw(ticket) and isinstance(error, ClientDisconnect):
                 await asyncio.wait([ticket.outcome])  # its memory is in use until then
-            raise
-        except asyncio.CancelledError:
-            batcher.withdraw(ticket)
             raise
         if isinstance(outcome, Exception):
             raise outcome if isinstance(outcome, VisionBridgeError) else BackendError(repr(outcome))

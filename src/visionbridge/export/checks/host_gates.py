@@ -13,12 +13,13 @@ from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import judge
 from visionbridge.bundle.manifest import GateResult, Manifest
 from visionbridge.export.checks.items import together
+from visionbridge.export.checks.reference import Inputs, Reference
 from visionbridge.export.processors.settings import using_processor
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.synthetic import scene
 from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order
-from visionbridge.runtime.prompting.prompts import Prompter, open_tokenizer
+from visionbridge.runtime.prompting.prompts import Prompt, Prompter, open_tokenizer
 from visionbridge.runtime.requests import Options
 
 _CONTEXT = 6  # tokens, on each side of a difference
@@ -54,6 +55,16 @@ def _difference(
     with using_processor():
         theirs = reference.calls.ask(reference.processor, text, images)
 
+    instruction = None
+    if manifest.instruction is not None:
+        instruction = open_tokenizer((folder / manifest.instruction.tokenizer).read_bytes()).encode(text).ids
+    return prompt_difference(reference, ours, theirs, instruction)
+
+
+def prompt_difference(
+    reference: Reference, ours: Prompt, theirs: Inputs, instruction: Sequence[int] | None = None
+) -> str | None:
+    """Where our prompt first differs from the processor's, if it does."""
     if not np.array_equal(ours.input_ids, theirs["input_ids"]):
         name = reference.processor.tokenizer.convert_ids_to_tokens
         return _first_difference("tokens", ours.input_ids, theirs["input_ids"], lambda id: name(id) if id >= 0 else id)
@@ -62,11 +73,11 @@ def _difference(
         pairs["token types"] = ours.token_type_ids, theirs.get("token_type_ids", theirs.get("mm_token_type_ids", []))
     if ours.image_attention_mask is not None:
         pairs["image masks"] = ours.image_attention_mask, theirs["image_attention_mask"]
-    if manifest.instruction is not None:
-        ids = open_tokenizer((folder / manifest.instruction.tokenizer).read_bytes()).encode(text).ids
-        pairs["instructions' ids"] = np.array([ids]), theirs["qformer_input_ids"]
+    if instruction is not None:
+        pairs["instructions' ids"] = np.array([instruction]), theirs["qformer_input_ids"]
     if hasattr(reference.model, "get_rope_index"):
-        given = {name: torch.as_tensor(theirs[name]) for name in ("input_ids", "mm_token_type_ids", "image_grid_thw")}
+        names = "input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"
+        given = {name: torch.as_tensor(theirs[name]) for name in names if name in theirs}
         with using_processor():
             pairs["positions"] = ours.position_ids, reference.model.get_rope_index(**given)[0]
     return next((_first_difference(what, *pair) for what, pair in pairs.items() if not np.array_equal(*pair)), None)

@@ -35,6 +35,11 @@ def stacked(inputs: Inputs, images: BaseImageProcessor) -> Sequence[Tensor]:
     return values.reshape(-1, *values.shape[-3:]).unbind()
 
 
+def stacked_frames(inputs: Inputs, videos: Any) -> Tensor:
+    values = inputs["pixel_values_videos" if "pixel_values_videos" in inputs else "pixel_values"]
+    return values.reshape(-1, *values.shape[-3:])
+
+
 def joined(embeddings: Nested) -> Tensor:
     """All the embeddings as one `[tokens, hidden]`."""
     return (
@@ -52,6 +57,8 @@ class Calls:
     """What the processor passes to its image processor."""
     pictures: Callable[[Inputs, BaseImageProcessor], Sequence[Tensor]] = stacked
     """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
+    frames: Callable[[Inputs, Any], Tensor] = stacked_frames
+    """From one video's inputs and the video processor: its frames, `[frames, 3, height, width]`."""
     features: Callable[[PreTrainedModel, Inputs], Nested] = image_features
     """From the base model and the inputs: the embeddings."""
     tile_features: Callable[[PreTrainedModel, Inputs], Nested] | None = None

@@ -42,21 +42,28 @@ def merged(hidden: Tensor, patches: int) -> Tensor:
 class PatchEmbedding(nn.Module):
     """A model's patch convolution as a matrix product.
 
-    A convolution over time sees a still image in every frame, so its weights are summed over the frames.
+    A convolution over time sees a still image in every frame. So with `frames` of 1, its weights are summed over time.
     """
 
-    def __init__(self, own: nn.Module, convolution: Any, edge: int) -> None:
+    def __init__(self, own: nn.Module, convolution: Any, edge: int, frames: int = 1) -> None:
         super().__init__()
-        weight = convolution.weight.sum(2) if convolution.weight.ndim == 5 else convolution.weight
-        self.patch, self.stands_for = weight.shape[-1], [own]
+        weight = convolution.weight if convolution.weight.ndim == 5 else convolution.weight[:, :, None]
+        weight = weight.sum(2, keepdim=True) if frames == 1 else weight
+        self.patch, self.frames, self.stands_for = weight.shape[-1], frames, [own]
         if edge % self.patch:
             raise VisionBridgeError(
                 f"The processor's merged patches of {edge} pixels are not whole patches of {self.patch}."
             )
-        self.product = linear(weight.permute(0, 2, 3, 1).flatten(1), convolution.bias)
+        self.product = linear(weight.permute(0, 2, 3, 4, 1).flatten(1), convolution.bias)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.product(patches_of(pixels, self.patch))
+    def forward(self, pixels: Tensor, tokens: int | None = None) -> Tensor:
+        """For pairs, the first and the last `tokens` merged patches are the two frames. An image is both of them."""
+        patches = patches_of(pixels, self.patch)
+        if self.frames > 1 and tokens is not None:
+            first = torch.arange(tokens * (pixels.shape[2] // self.patch) ** 2, device=pixels.device)
+            both = torch.stack([first, first + (patches.shape[1] - first.shape[0])], dim=1)
+            patches = patches.index_select(1, both.flatten()).reshape(patches.shape[0], first.shape[0], -1)
+        return self.product(patches)
 
 
 def rotary_module(vision: nn.Module) -> nn.Module:

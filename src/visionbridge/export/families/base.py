@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.export.checks.reference import Calls
+from visionbridge.export.processors.video import VideoSupport
 from visionbridge.export.sources.base import Reader
 from visionbridge.geometry import Geometry
 
@@ -36,4 +37,6 @@ class Family(Calls):
     spatial: bool = True
     """False if the embeddings are learned queries."""
     deepstack: Callable[[PreTrainedConfig], int] = lambda config: 0
+    video: Callable[[ProcessorMixin, PreTrainedConfig, Any], VideoSupport] | None = None
+    """From the processor, the config and the geometry. It raises for a setting that is not supported."""
     reader: Callable[[ProcessorMixin, PreTrainedConfig], Reader | None] = lambda processor, config: None

@@ -1,14 +1,18 @@
 """Gemma 4: rotary attention over a picture that fills a budget of tokens, each the mean of 3 x 3 patches."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
+from visionbridge.bundle.video import VideoSettings
 from visionbridge.export.checks.reference import Inputs
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings
+from visionbridge.export.processors.video import VideoSupport, layout_of, sampling_of, video_processor
 from visionbridge.geometry import Filled
 
 _BUDGETS = 70, 140, 280, 560, 1120  # the processor's
@@ -54,10 +58,25 @@ def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     return Layout(f"{processor.boi_token}{{rows}}{processor.eoi_token}", attention="images" if both_ways else "causal")
 
 
+def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Filled) -> VideoSupport:
+    videos, vision = video_processor(processor), config.vision_config
+    require_settings(
+        videos, do_resize=True, patch_size=vision.patch_size, pooling_kernel_size=vision.pooling_kernel_size
+    )
+    frame = Filled(rule.tile, filter_of(videos), videos.max_soft_tokens, _BUDGETS)
+    how = layout_of(processor, processor.video_token, item="{clock} " + layout(processor, config).single, separator=" ")
+    return VideoSupport(VideoSettings(sampling_of(videos, "starts"), frame), how)
+
+
+def _unpatched(values: Tensor, positions: Tensor, processor: Any) -> Tensor:
+    """`[pictures, 3, height, width]`, without the padding."""
+    (across, down), patch = (positions[0].amax(0) + 1).tolist(), processor.patch_size
+    patches = values[:, : down * across].reshape(-1, down, across, patch, patch, 3)
+    return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, down * patch, across * patch)
+
+
 def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
-    (across, down), patch = (inputs["image_position_ids"][0].amax(0) + 1).tolist(), images.patch_size
-    patches = inputs["pixel_values"][0, : down * across].reshape(down, across, patch, patch, 3)
-    return [patches.permute(4, 0, 2, 1, 3).reshape(3, down * patch, across * patch)]
+    return [_unpatched(inputs["pixel_values"], inputs["image_position_ids"], images)[0]]
 
 
 FAMILY = Family(
@@ -67,4 +86,6 @@ FAMILY = Family(
     layout=layout,
     body=Body,
     pictures=pictures,
+    video=video,
+    frames=lambda inputs, videos: _unpatched(inputs["pixel_values_videos"], inputs["video_position_ids"], videos),
 )

@@ -5,9 +5,11 @@ from torch import Tensor, nn
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
+from visionbridge.bundle.video import VideoSettings
 from visionbridge.export.checks.reference import Inputs, Nested, image_features
 from visionbridge.export.families.base import Family
-from visionbridge.export.processors import filter_of, size_of, unsupported
+from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
+from visionbridge.export.processors.video import VideoSupport, layout_of, sampling_of, video_processor
 from visionbridge.geometry import Tiles
 
 _EDGE_LIMIT = 4096  # the processor's MAX_IMAGE_SIZE
@@ -55,6 +57,26 @@ def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     return Layout(single, fence + "<row_{row}_col_{column}>{rows}", "\n", "\n" + single)
 
 
+def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Tiles) -> VideoSupport:
+    videos = video_processor(processor)
+    from transformers.models.smolvlm import processing_smolvlm, video_processing_smolvlm
+
+    require_settings(videos, do_resize=True, max_image_size={"longest_edge": rule.tile[0]})
+    if set(size := size_of(videos.size)) != {"longest_edge"}:
+        raise unsupported("size", size)
+    frame = Tiles(rule.tile, filter_of(videos), min(size["longest_edge"], _EDGE_LIMIT), _EDGE_LIMIT, split=False)
+    sampling = sampling_of(videos, "truncated", margin=1)
+    texts = video_processing_smolvlm
+    how = layout_of(
+        processor,
+        processor.image_token,
+        start=texts.DEFAULT_VIDEO_INTRO.format(frame_count="{count}", video_duration="{duration}"),
+        item=texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp="{clock}") + layout(processor, config).single,
+        end=texts.DEFAULT_MEDIA_OUTTRO,
+    )
+    return VideoSupport(VideoSettings(sampling, frame), how, chat_template=processing_smolvlm.DEFAULT_CHAT_TEMPLATE)
+
+
 def features(model: PreTrainedModel, inputs: Inputs) -> Nested:
     """This model's `get_image_features` expects the tiles grouped by prompt."""
     values = inputs["pixel_values"]
@@ -68,6 +90,7 @@ FAMILY = Family(
     layout=layout,
     body=Body,
     features=features,
+    video=video,
     processor_defaults=lambda config: {
         "image_seq_len": (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor)
         ** 2

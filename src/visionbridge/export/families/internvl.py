@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
+from visionbridge.bundle.video import VideoSettings
 from visionbridge.export.encoders import state_indices
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, size_of, unsupported
+from visionbridge.export.processors.video import VideoSupport, layout_of, one_tile, sampling_of, video_processor
 from visionbridge.geometry import ClosestRatio
 
 
@@ -39,6 +41,16 @@ def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> ClosestRati
     return ClosestRatio((size["width"], size["height"]), filter_of(images), images.min_patches, images.max_patches)
 
 
+def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: ClosestRatio) -> VideoSupport:
+    videos = video_processor(processor)
+    if not isinstance(videos.initial_shift, bool) and videos.initial_shift:
+        raise unsupported("initial_shift", videos.initial_shift)
+    sampling = sampling_of(videos, "centres" if videos.initial_shift else "steps")
+    item = f"Frame{{number}}: {processor.start_image_token}{{rows}}{processor.end_image_token}"
+    layout = layout_of(processor, processor.image_token, item=item, separator="\n")
+    return VideoSupport(VideoSettings(sampling, one_tile(videos, rule)), layout)
+
+
 FAMILY = Family(
     model_types=("internvl",),
     encoders=("internvl_vision",),
@@ -46,6 +58,7 @@ FAMILY = Family(
     geometry=geometry,
     layout=lambda processor, config: Layout(f"{processor.start_image_token}{{rows}}{processor.end_image_token}"),
     body=Body,
+    video=video,
     processor_defaults=lambda config: {"image_seq_length": config.image_seq_length},
     settings=lambda processor: {"crop_to_patches": True},
 )

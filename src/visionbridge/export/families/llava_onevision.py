@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 from transformers import PreTrainedConfig, ProcessorMixin
 
+from visionbridge.bundle.video import VideoSettings
 from visionbridge.export.families import llava_next
 from visionbridge.export.processors import mean_colour, require_settings
+from visionbridge.export.processors.video import VideoSupport, layout_of, one_tile, sampling_of, video_processor
 from visionbridge.geometry import BestFit, FixedSize
 
 
@@ -22,6 +24,12 @@ def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> BestFit:
     )
 
 
+def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: BestFit) -> VideoSupport:
+    videos, side = video_processor(processor), config.vision_config.image_size // config.vision_config.patch_size
+    settings = VideoSettings(sampling_of(videos, "starts"), one_tile(videos, rule), pooled_side=-(-side // 2))
+    return VideoSupport(settings, layout_of(processor, processor.video_token, end="{row}"))
+
+
 def processor_defaults(config: PreTrainedConfig) -> dict[str, Any]:
     return {
         "num_image_tokens": (config.vision_config.image_size // config.vision_config.patch_size) ** 2,
@@ -31,5 +39,9 @@ def processor_defaults(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 FAMILY = replace(
-    llava_next.FAMILY, model_types=("llava_onevision",), geometry=geometry, processor_defaults=processor_defaults
+    llava_next.FAMILY,
+    model_types=("llava_onevision",),
+    geometry=geometry,
+    video=video,
+    processor_defaults=processor_defaults,
 )

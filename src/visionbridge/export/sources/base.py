@@ -1,6 +1,7 @@
 """What an export works on, whether it came from a checkpoint or from the user's own modules."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from visionbridge.export.checks.reference import Reference
 from visionbridge.export.processors.settings import Normalization
 from visionbridge.geometry import Geometry
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
+
+if TYPE_CHECKING:
+    from visionbridge.export.processors.video import VideoSupport
 
 
 class PixelTower(nn.Module):
@@ -68,6 +72,8 @@ class TowerSource:
     spatial: bool = True
     deepstack: int = 0
     reader: Reader | None = None
+    video: "VideoSupport | str" = "It was made from separate parts."
+    """Or why there is none."""
 
     @property
     def geometry(self) -> Geometry:

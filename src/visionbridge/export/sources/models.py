@@ -23,10 +23,12 @@ from visionbridge.export.pipeline import export
 from visionbridge.export.processors.loading import load_processor
 from visionbridge.export.processors.settings import check_padding, using_processor, with_overrides
 from visionbridge.export.processors.tokenizers import token_id
+from visionbridge.export.processors.video import VideoSupport
 from visionbridge.export.sources import parts
 from visionbridge.export.sources.base import Language, TowerSource
 from visionbridge.export.sources.modules import modules_source
-from visionbridge.progress import task
+from visionbridge.geometry import Geometry
+from visionbridge.progress import log, task
 from visionbridge.runtime.media.synthetic import scene
 
 SourceModel: TypeAlias = PathLike | PreTrainedModel | tuple[nn.Module, nn.Module]
@@ -45,6 +47,7 @@ def export_model(
     answers: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    video: bool = True,
     engine: bool = True,
     force: bool = False,
 ) -> Bundle:
@@ -61,6 +64,7 @@ def export_model(
         answers: Load the LLM, and judge INT8 and FP8 by its answers.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Let a checkpoint run its own code.
+        video: Export for video too, if the model takes it.
         engine: Build a TensorRT engine for each precision, where this machine can.
         force: Replace a bundle that is already at `out`.
 
@@ -81,7 +85,7 @@ def export_model(
         raise VisionBridgeError("Answers need the adapter in the LLM too. Merge it first, or name the model's folder.")
     if isinstance(processor, str | os.PathLike):
         processor = Checkpoint.find(processor, None, trust_remote_code, "processor")
-    load = partial(load_model_source, model, processor, processor_overrides or {}, tuned)
+    load = partial(load_model_source, model, processor, processor_overrides or {}, tuned, video)
     bundle = export(load, out, precision, calibration, engine, force, llm_loader(model, tuned) if answers else None)
     for part, checkpoint in ("", model), ("adapter", tuned), ("processor", processor):
         if isinstance(checkpoint, Checkpoint):
@@ -107,6 +111,7 @@ def load_model_source(
     processor: Any,
     overrides: Mapping[str, object],
     adapter: Checkpoint | None = None,
+    video: bool = True,
 ) -> TowerSource:
     """`model` is a `Checkpoint` or a loaded model. So is `processor`, unless it is None for the model's own."""
     stored = isinstance(model, Checkpoint)
@@ -135,6 +140,8 @@ def load_model_source(
             geometry, layout = family.geometry(processor, config), family.layout(processor, config)
             placeholder = family.placeholder(processor)
         check_padding(overrides, geometry)
+        support = _video_support(family, processor, config, geometry) if video else "It was exported with --no-video."
+        geometry = geometry if isinstance(support, str) else support.image_rule or geometry
         if "processor" in added:
             _check_placeholder(processor, placeholder, config)
         modules, tuned = family.tower_modules, None if adapter is None else Adapter.read(adapter)
@@ -162,12 +169,28 @@ def load_model_source(
         family.spatial,
         family.deepstack(config),
         family.reader(processor, config),
+        support,
     )
     if tower.missing:  # which does no harm if they are of layers that the model never runs, or whose result it drops
         item = source.reference.items(scene(64, 48, 0), source.instruction())[-1]
         if not np.isfinite(source.reference.embeddings(item)).all():
             refuse_missing(model, tower.missing)
     return source
+
+
+def _video_support(
+    family: Family, processor: ProcessorMixin, config: PreTrainedConfig, geometry: Geometry
+) -> VideoSupport | str:
+    """Or why there is none. Settings that are wrong only for video do not keep a model's images from being exported."""
+    if family.video is None:
+        return "Its model takes none."
+    try:
+        with using_processor():
+            return family.video(processor, config, geometry)
+    except VisionBridgeError as error:
+        if getattr(processor, "video_processor", None) is not None:
+            log.warning("The bundle will take no video. %s", error)
+        return str(error)
 
 
 def _processor(
@@ -222,9 +245,8 @@ def load_source(
     if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*provenance.parts, *given}):
         borrowed = processor or given.get("processor")
         processor = Checkpoint.of(bundle, borrowed, "--processor-from", trust_remote_code, "processor")
-    return load_model_source(
-        model, processor, provenance.processor_overrides, Checkpoint.adapter_of(bundle, given.get("adapter"))
-    )
+    adapter, video = Checkpoint.adapter_of(bundle, given.get("adapter")), bundle.manifest.video is not None
+    return load_model_source(model, processor, provenance.processor_overrides, adapter, video)
 
 
 def load_tower_module(

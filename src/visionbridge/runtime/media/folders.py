@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from visionbridge.errors import VisionBridgeError, shortened
+from visionbridge.runtime.media.video.containers import SUFFIXES
 
 _LONGEST_NAME = 256
 _SUFFIXES = {
@@ -14,8 +15,11 @@ _SUFFIXES = {
 }
 
 
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Files as they are named, and the images under folders, in order. Hidden files and folders are passed over."""
+def find_images(paths: Iterable[str | os.PathLike[str]], videos: bool = False) -> list[Path]:
+    """Files as they are named, and the images and any `videos` under folders, in order.
+
+    Hidden files and folders are passed over.
+    """
     found: list[Path] = []
     for path in map(Path, paths):
         if not os.path.lexists(path):  # a slip of the hand, which must not be skipped as a bad file
@@ -25,7 +29,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             found.append(path)
             continue
         try:
-            inside = list(_images_under(path, frozenset()))
+            inside = list(_images_under(path, frozenset(), _SUFFIXES | set(SUFFIXES if videos else ())))
         except OSError as error:
             raise VisionBridgeError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
         if not inside:
@@ -34,11 +38,11 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def _images_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _images_under(folder: Path, above: frozenset[Path], suffixes: set[str]) -> Iterator[Path]:
     """Not `rglob`, which passes silently over links to folders, and over folders that it cannot read."""
     if (real := folder.resolve()) not in above:
         for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
             if path.is_dir():
-                yield from _images_under(path, above | {real})
-            elif path.suffix.lower() in _SUFFIXES:
+                yield from _images_under(path, above | {real}, suffixes)
+            elif path.suffix.lower() in suffixes:
                 yield path

@@ -40,17 +40,17 @@ def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> 
     grid = output[:-1, :-1].reshape(down, across, side, side, hidden).swapaxes(1, 2)
     grid = grid.reshape(down * side, across * side, hidden)
     grid = grid[kept.top : down * side - kept.top, kept.left : across * side - kept.left]
-    grid = _resampled(_resampled(grid, 0, kept.shape[0]), 1, kept.shape[1])
+    grid = resampled(resampled(grid, 0, kept.shape[0]), 1, kept.shape[1])
     grid = np.concatenate([grid, np.broadcast_to(newline, (len(grid), 1, hidden))], axis=1)
     return ImageFeatures(np.concatenate([whole_image, grid.reshape(-1, hidden)]), plan.grid)
 
 
-def _resampled(grid: Array, axis: int, length: int) -> Array:
-    """Resample one axis of `[rows, columns, hidden]`, bilinearly and with no antialiasing."""
+def resampled(grid: Array, axis: int, length: int) -> Array:
+    """Resample one axis of an array, bilinearly and with no antialiasing."""
     if (old := grid.shape[axis]) == length:
         return grid
     places = np.maximum((np.arange(length, dtype=np.float32) + 0.5) * np.float32(old / length) - 0.5, 0)
     before = places.astype(np.int64)
-    share = np.asarray((places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis)), like=grid)
+    share = np.asarray((places - before).astype(np.float32).reshape(-1, *[1] * (grid.ndim - 1 - axis)), like=grid)
     first, second = (grid.take(np.asarray(np.minimum(i, old - 1), like=grid), axis) for i in (before, before + 1))
     return first + (second - first) * share

@@ -10,7 +10,7 @@ from visionbridge.errors import BudgetError
 from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Array, ImageFeatures
-from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order, newline_embeddings
+from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order, newline_embeddings, resampled
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ def reduce(manifest: Manifest, plan: PreprocessingPlan, embeddings: Array, reduc
 
 def _pooled(embeddings: Array, axis: int, length: int, method: str) -> Array:
     """Pool one axis, in the windows of PyTorch's adaptive pooling."""
+    if method == "bilinear":  # not a choice of the user's, but a model's own way with frames
+        return resampled(embeddings, axis, length)
     old, rows = embeddings.shape[axis], embeddings.swapaxes(0, axis)
     parts = (rows[index * old // length : -(-(index + 1) * old // length)] for index in range(length))
     return np.stack([part.mean(0) if method == "average" else part.max(0) for part in parts]).swapaxes(0, axis)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 from visionbridge.bundle.copies import read_checked
@@ -14,6 +15,7 @@ from visionbridge.bundle.text import NO_TOKEN, Text
 from visionbridge.engines.gpu import Gpu
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.features import Features, flatten
+from visionbridge.runtime.media.video.clips import Video, VideoFileInput
 from visionbridge.runtime.prompting.answers import AnswerReader
 from visionbridge.runtime.prompting.escaping import unescape
 from visionbridge.runtime.prompting.messages import Messages, read_messages
@@ -22,6 +24,7 @@ from visionbridge.runtime.prompting.slots import check_tower
 from visionbridge.runtime.prompting.stitching import Stitcher, TokenIds
 from visionbridge.runtime.prompting.templates import ChatTemplate
 from visionbridge.runtime.requests import Options, ReductionName, geometry_of
+from visionbridge.runtime.video_requests import VideoRequest
 
 
 class Bridge:
@@ -43,6 +46,7 @@ class Bridge:
         text, reader = self.manifest.text, self.manifest.instruction
         names = [
             *([text.tokenizer, text.chat_template, self.manifest.probes] if text else []),
+            text and text.video and text.video.chat_template,
             reader and reader.tokenizer,
         ]
         self._files = {name: read_checked(self.bundle, name) for name in names if name}
@@ -84,21 +88,32 @@ class Bridge:
         return Options(max_tokens, reduction, ids, accompanied, text).checked(self.manifest)
 
     def count_tokens(
-        self, width: int, height: int, max_tokens: int | None = None, reduction: ReductionName = "resize"
+        self,
+        width: int | Video | VideoFileInput,
+        height: int | None = None,
+        max_tokens: int | None = None,
+        reduction: ReductionName = "resize",
     ) -> int:
-        """Count an image's embeddings without running anything.
+        """Count an image's or a video's embeddings, without decoding or running anything.
 
         Args:
-            width, height: The upright image's size, in pixels.
+            width, height: The upright image's size, in pixels. Or, in place of both, a video as `encode` takes it.
             max_tokens, reduction: As in `encode`.
 
         Returns:
             The length of the `embeddings` that `encode` would give.
 
         Raises:
-            VisionBridgeError: `encode` would refuse an image of this size, or these options.
+            VisionBridgeError: `encode` would refuse an image of this size, this video, or these options.
         """
-        return Options(max_tokens, reduction).checked(self.manifest).count(self.manifest, width, height)
+        given: Any = width
+        options = Options(max_tokens, reduction).checked(self.manifest)
+        if isinstance(given, Real) != (height is not None):
+            raise VisionBridgeError("count_tokens takes a width and a height, or one video.")
+        if height is not None:
+            return options.count(self.manifest, given, height)
+        video = given if isinstance(given, Video) else Video(given)
+        return VideoRequest.open(video, "the video", self.manifest, options).tokens()
 
     def prompt(
         self,
@@ -107,7 +122,7 @@ class Bridge:
         padding_side: PaddingSide = "left",
         add_special_tokens: bool | None = None,
     ) -> Prompt:
-        """Tokenize text that has one placeholder for each image, as the model's processor would.
+        """Tokenize text that has one marker for each image or video, as the model's processor would.
 
         Args:
             text: One prompt or a batch of them, as a chat template gives them.
@@ -255,7 +270,12 @@ class Bridge:
         # A tower that reads the question must be given the very text that the LLM is, so no template applies.
         source = self.chat_template if self.manifest.instruction is None else None
         added = [token.content for token in self._prompter.added_tokens]
-        return ChatTemplate(source, self.text, added, knows_images=bool(self.manifest.source.tower_modules))
+        knows_images, other = (
+            bool(self.manifest.source.tower_modules),
+            self.text.video and self.text.video.chat_template,
+        )
+        for_video = ChatTemplate(self._files[other].decode(), self.text, added, knows_images) if other else None
+        return ChatTemplate(source, self.text, added, knows_images, for_video)
 
     @cached_property
     def _prompter(self) -> Prompter:
@@ -267,7 +287,8 @@ class Bridge:
             return Stitcher(NO_TOKEN, "front", tower_id(self.manifest))
         sample = Probes.load(self._files[self.manifest.probes]).embedding
         tower, scale = tower_id(self.manifest), text.embedding_scale
-        return Stitcher(text.placeholder_id, text.layout.place, tower, sample, scale, self._prompter)
+        video_id = text.placeholder_ids[1] if len(set(text.placeholder_ids)) > 1 else None
+        return Stitcher(text.placeholder_id, text.layout.place, tower, sample, scale, self._prompter, video_id)
 
     @cached_property
     def _instruction_tokenizer(self) -> Any:

@@ -22,7 +22,7 @@ class Escaper:
     """Other added tokens, such as those of grounding boxes, are left to work as they do in transformers."""
 
     def __init__(self, how: Text, added: Iterable[str], template: str | None) -> None:
-        tokens = dict.fromkeys([how.placeholder, how.image_marker, *added])
+        tokens = dict.fromkeys([*_markers(how), *added])
         self._controls = [token for token in tokens if _is_control(token, how, template or "")]
 
     def __call__(self, text: str) -> str:
@@ -36,9 +36,13 @@ def unescape(text: str) -> str:
     return text.replace(MARK, "")
 
 
+def _markers(how: Text) -> tuple[str, ...]:
+    return how.placeholder, how.image_marker, *((how.video.placeholder, how.video.marker) if how.video else ())
+
+
 def _is_control(token: str, how: Text, template: str) -> bool:
     """Whether the chat template or the image layout writes it."""
-    if token in (how.placeholder, how.image_marker):
+    if token in _markers(how):
         return True
     if len(token) < 2 or token.strip().isalnum() or token.isspace():  # some tokenizers add words and line breaks
         return False

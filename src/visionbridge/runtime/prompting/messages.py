@@ -2,25 +2,29 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.errors import VisionBridgeError, shortened
+from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.video.clips import Video, holds_video
 from visionbridge.runtime.requests import ImageRequest, Options
+from visionbridge.runtime.video_requests import Request, VideoRequest
 
 Messages = Sequence[Mapping[str, Any] | Any]
 """Each message is a dict with a `role` and a `content`, or an object of the `openai` package."""
-_IMAGE_KEYS = "image", "url", "path", "base64"
+_SOURCE_KEYS = "url", "path", "base64"
+_VIDEO_SETTINGS = {"num_frames": "frames", **{name: name for name in ("fps", "frames", "start", "end", "timestamps")}}
 _DETAILS = "auto", "low", "high", "original"
 _DEEPEST = 64
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """An image in a message. Nothing has been read or fetched for it yet."""
+    """An image or a video in a message. Nothing has been read or fetched for it yet."""
 
     name: str
     """Where it is, such as `messages[1].content[0]`."""
@@ -28,23 +32,33 @@ class Attachment:
     may_be_path: bool = False
     """False if a string in `value` must be a URL, as it must in OpenAI's form."""
     low_detail: bool = False
+    video: Mapping[str, Any] | None = None
+    """For a video, the settings of its `Video`."""
 
     @property
     def web_address(self) -> str | None:
         is_web = isinstance(self.value, str) and self.value[:8].lower().startswith(("http://", "https://"))
         return self.value if is_web else None
 
-    def request(self, manifest: Manifest, options: Options, local_files: bool) -> ImageRequest:
+    def request(self, manifest: Manifest, options: Options, local_files: bool, threads: int | None = None) -> Request:
         """Read the image. Raises for a web address, and for a path that may not be opened."""
+        kind = "image" if self.video is None else "video"
         if self.value is None:
-            raise VisionBridgeError(f"{self.name} has no image. Give it one of {', '.join(_IMAGE_KEYS)}.")
+            raise VisionBridgeError(f"{self.name} has no {kind}. Give it one of {', '.join((kind, *_SOURCE_KEYS))}.")
         if self.web_address:
             raise VisionBridgeError(
                 f"{self.name} is a web address, which is not fetched. Send the file as a data: URL, or as bytes."
             )
-        is_path = isinstance(self.value, str | PathLike) and str(self.value)[:5].lower() != "data:"
-        if is_path and not (local_files and self.may_be_path):
+        source = self.value.source if isinstance(self.value, Video) else self.value
+        if not (local_files and self.may_be_path) and any(
+            map(_is_path, source if isinstance(source, list | tuple) else [source])
+        ):
             raise VisionBridgeError(f"{self.name} must be a data: URL. A file's name is not opened here.")
+        if self.video is not None:
+            video = (
+                replace(self.value, **self.video) if isinstance(self.value, Video) else Video(self.value, **self.video)
+            )
+            return VideoRequest.open(video, self.name, manifest, options, threads)
         request = ImageRequest(ImageSource.read(self.value, self.name), manifest, options)
         return request.at_low_detail() if self.low_detail else request
 
@@ -52,19 +66,31 @@ class Attachment:
 @dataclass(frozen=True)
 class Conversation:
     messages: list[dict[str, Any]]
-    """JSON data only. A `content` is a string, or a list of `{"type": "text", "text": ...}` and `{"type": "image"}`."""
+    """JSON data only. A `content` is a string, or a list of parts that have a `type` and any `text`."""
     attachments: list[Attachment]
-    """One for each image part, in order."""
+    """One for each image or video part, in order."""
+
+    @property
+    def images(self) -> int:
+        return sum(attachment.video is None for attachment in self.attachments)
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | PathLike) and str(value)[:5].lower() != "data:"
 
 
 def one_turn(question: str, images: Sequence[Any]) -> Messages:
-    """The user's message, with the images before the question."""
-    parts = [{"type": "image", "image": image} for image in images]
+    """The user's message, with the images and videos first. Features stand for one that is already encoded."""
+    parts = [{"type": kind, kind: one} for one in images for kind in ["video" if _is_video(one) else "image"]]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
 
 
+def _is_video(value: Any) -> bool:
+    return value.timestamps is not None if isinstance(value, ImageFeatures) else holds_video(value)
+
+
 def read_messages(messages: Messages) -> Conversation:
-    """Raises for anything that is neither text nor an image, since it would be left out of the prompt."""
+    """Raises for anything that is not text, an image or a video, since it would be left out of the prompt."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise VisionBridgeError("messages must be a list of at least one message, each with a role and a content.")
     plain, attachments = [], []
@@ -104,24 +130,36 @@ def _read_part(given: Any, name: str) -> tuple[dict[str, str], Attachment | None
         if not isinstance(part.get(kind), str):
             raise VisionBridgeError(f"{name} needs its {kind} as a string.")
         return {"type": "text", "text": plain_data(part[kind], name)}, None
-    if kind == "image_url":
+    if kind in ("image_url", "video_url"):
         address = part.get(kind)
-        address = address if isinstance(address, Mapping) else {"url": address}
-        if not isinstance(address.get("url"), str):
-            raise VisionBridgeError(f"{name} needs image_url.url as a string.")
-        if (detail := address.get("detail") or "auto") not in _DETAILS:
+        address = _fields(address, name) if isinstance(address, Mapping) else {"url": address}
+        if not isinstance(url := address.pop("url", None), str):
+            raise VisionBridgeError(f"{name} needs {kind}.url as a string.")
+        if kind == "video_url":
+            settings = {key: value for key, value in part.items() if key in _VIDEO_SETTINGS} | address
+            return {"type": "video"}, Attachment(name, url, video=_video_settings(settings, name))
+        if (detail := address.get("detail", "auto")) not in _DETAILS:
             raise VisionBridgeError(f"The detail of {name} must be one of {', '.join(_DETAILS)}.")
-        return {"type": "image"}, Attachment(name, address["url"], low_detail=detail == "low")
-    if kind == "image":
-        keys = [key for key in _IMAGE_KEYS if key in part]
-        if len(keys) > 1 or (unknown := set(part) - {"type", *keys}):
-            found = ", ".join(map(shortened, keys if len(keys) > 1 else sorted(unknown, key=str)[:4]))
-            raise VisionBridgeError(f"{name} must have one of {', '.join(_IMAGE_KEYS)} and no more. It has {found}.")
+        return {"type": "image"}, Attachment(name, url, low_detail=detail == "low")
+    if kind in ("image", "video"):
+        keys = [key for key in (kind, *_SOURCE_KEYS) if key in part]
+        others = {key: value for key, value in part.items() if key not in ("type", *keys[:1])}
+        if others and kind == "image":
+            raise VisionBridgeError(f"{name} must have one image and no more. It has {shortened(next(iter(others)))}.")
         value = part[keys[0]] if keys else None
         if keys == ["base64"] and isinstance(value, str) and value[:5].lower() != "data:":
             value = f"data:;base64,{value}"
-        return {"type": "image"}, Attachment(name, value, may_be_path=True)
-    raise VisionBridgeError(f"{name} has the type {shortened(kind)}. The types are text, image and image_url.")
+        video = _video_settings(others, name) if kind == "video" else None
+        return {"type": kind}, Attachment(name, value, may_be_path=True, video=video)
+    raise VisionBridgeError(
+        f"{name} has the type {shortened(kind)}. The types are text, image, image_url, video and video_url."
+    )
+
+
+def _video_settings(given: Mapping[str, Any], name: str) -> dict[str, Any]:
+    if unknown := [key for key in given if key not in _VIDEO_SETTINGS]:
+        raise VisionBridgeError(f"{name} has {shortened(unknown[0])}. A video takes {', '.join(_VIDEO_SETTINGS)}.")
+    return {_VIDEO_SETTINGS[key]: value for key, value in given.items()}
 
 
 def plain_data(value: Any, name: str, depth: int = 0) -> Any:

@@ -4,29 +4,46 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from visionbridge.bundle.text import Layout
+from visionbridge.bundle.text import Text, VideoLayout
 from visionbridge.runtime.features import ImageFeatures
 
 
 def position_ids(
-    layout: Layout, slots: np.ndarray, mask: np.ndarray, images: Sequence[Sequence[ImageFeatures]]
+    text: Text, slots: np.ndarray, mask: np.ndarray, images: Sequence[Sequence[ImageFeatures]]
 ) -> np.ndarray:
+    layout = text.layout
     if layout.positions == "flat":
         return (mask.cumsum(1) - 1 + layout.first_position) * mask
-    # All of an image's embeddings start from one position, and the text goes on after its longer edge.
+    # All of a span's embeddings start from one position, and the text goes on after its longest axis.
     steps, offsets = mask.copy(), np.zeros((3, *mask.shape), np.int64)
     for row, shown in enumerate(images):
-        places = np.flatnonzero(slots[row])
+        places, start = np.flatnonzero(slots[row]), 0
         for image in shown:
-            own, places = np.split(places, [len(image.embeddings)])
-            offsets[1:, row, own] = np.divmod(np.arange(len(own)) if image.kept is None else image.kept, image.grid[1])
-            steps[row, own] = 0
-            steps[row, own[-1]] = max(image.grid)
+            for span in _spans(text.video, image):
+                own, start = places[start : start + span.shape[1]], start + span.shape[1]
+                offsets[:, row, own], steps[row, own] = span, 0
+                steps[row, own[-1]] = max(*image.grid, span[0, -1] + 1)
     return (steps.cumsum(1) - steps + offsets + layout.first_position) * mask
 
 
-def token_types(layout: Layout, slots: np.ndarray) -> np.ndarray | None:
-    return None if layout.attention == "causal" else slots.astype(np.int64) * (layout.attention == "images")
+def _spans(video: VideoLayout | None, image: ImageFeatures) -> list[np.ndarray]:
+    """The time, row and column of each embedding, `[3, tokens]`, for each run of them that is placed together."""
+    indices = np.arange(len(image.embeddings)) if image.kept is None else image.kept
+    if video is None or image.timestamps is None:
+        return [np.stack([np.zeros_like(indices), *np.divmod(indices, image.grid[1])])]
+    items, within = np.divmod(indices, image.grid[0] * image.grid[1])
+    step = np.float32(video.time != "separate")
+    if video.time == "seconds":  # in float32, as the model rounds it
+        step = np.float32(video.positions_per_second) * np.float32(video.frames / (image.rate or 1))
+    span = np.stack([(items.astype(np.float32) * step).astype(np.int64), *np.divmod(within, image.grid[1])])
+    return np.split(span, items[-1] + 1 if video.time == "separate" else 1, axis=1)
+
+
+def token_types(text: Text, ids: np.ndarray) -> np.ndarray | None:
+    if text.layout.attention == "causal":
+        return None
+    image, video = text.placeholder_ids
+    return np.where(ids == image, 1, 2 * (ids == video)).astype(np.int64) * (text.layout.attention == "images")
 
 
 def image_attention_mask(slots: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from visionbridge.runtime.features import Features, ImageFeatures, flatten, imag
 from visionbridge.runtime.prompting.escaping import MARK, AddedToken, added_tokens, dropping_marks, unescape
 from visionbridge.runtime.prompting.positions import image_attention_mask, position_ids, token_types
 from visionbridge.runtime.prompting.slots import Slot
+from visionbridge.runtime.prompting.video import video_text
 
 PaddingSide = Literal["left", "right"]
 
@@ -28,7 +29,7 @@ class Prompt:
     position_ids: np.ndarray
     """For an LLM with M-RoPE, `[3, batch, length]`: time, row and column."""
     token_type_ids: np.ndarray | None = None
-    """For an LLM that attends in both directions within each image (1) or within the whole prompt (0)."""
+    """For attention in both directions within each image (1) and frame (2), or within the whole prompt (0)."""
     image_attention_mask: np.ndarray | None = None
     """`[batch, length, images]`, for an LLM that reads images by cross-attention: which one each token sees."""
     slots: tuple[Slot, ...] = ()
@@ -50,7 +51,11 @@ def open_tokenizer(file: bytes | str) -> Any:
 
 
 def image_text(text: Text, image: ImageFeatures) -> str:
-    """What replaces one image's marker."""
+    """What replaces one image's or video's marker."""
+    if image.timestamps is not None:
+        if text.video is None:
+            raise VisionBridgeError("These embeddings are a video's, and this bundle takes none.")
+        return video_text(text.video, image)
     layout, (down, across), count = text.layout, image.grid, len(image.embeddings)
     if layout.tile is None or not down:
         lines = [text.placeholder * across] * down if layout.line_break else [text.placeholder * count]
@@ -60,6 +65,19 @@ def image_text(text: Text, image: ImageFeatures) -> str:
         tile = layout.tile.replace("{row}", str(row + 1))
         parts += [*(tile.replace("{column}", str(column + 1)) for column in range(across)), layout.row_end]
     return "".join([*parts, layout.overview]).replace("{rows}", text.placeholder * (count // (down * across + 1)))
+
+
+def _split_at_markers(how: Text, text: str) -> list[str]:
+    """The pieces of text, with the marker between each two."""
+    if how.video is not None and how.video.wrapper:
+        text = text.replace(how.video.wrapper, how.video.marker)
+    markers = [how.image_marker, *([how.video.marker] if how.video else [])]
+    return re.split(f"({'|'.join(map(re.escape, markers))})", text)
+
+
+def marked_kinds(how: Text, text: str) -> list[str]:
+    """`image` or `video`, for each marker in the text."""
+    return ["image" if marker == how.image_marker else "video" for marker in _split_at_markers(how, text)[1::2]]
 
 
 def lacks_first_token(how: Text, text: str) -> bool:
@@ -90,8 +108,12 @@ class Prompter:
     def inner_ids(self, placeholder_id: int, image: ImageFeatures) -> list[int]:
         """An image's ids from its first placeholder to its last, with this id for those."""
         ids = np.array(self.encode(self._with_single_fences(image_text(self._text, image)), False))
-        places = np.flatnonzero(is_slot := ids == self._text.placeholder_id)
-        return list(np.where(is_slot, placeholder_id, ids)[places[0] : places[-1] + 1].tolist()) if places.size else []
+        places = np.flatnonzero(np.isin(ids, self._text.placeholder_ids))
+        return (
+            list(np.where(ids == self._text.placeholder_id, placeholder_id, ids)[places[0] : places[-1] + 1].tolist())
+            if places.size
+            else []
+        )
 
     def __call__(
         self, texts: str | Sequence[str], features: Features, padding_side: PaddingSide, add_special_tokens: bool | None
@@ -102,7 +124,7 @@ class Prompter:
         if padding_side not in ("left", "right"):
             raise VisionBridgeError(f"padding_side must be 'left' or 'right', not {padding_side!r}.")
         required = None if text.layout.place == "front" else text.image_marker
-        groups = images_by_prompt(features, [one.count(text.image_marker) for one in texts], required)
+        groups = images_by_prompt(features, [len(marked_kinds(text, one)) for one in texts], required)
         rows = [self._ids(one, images, add_special_tokens) for one, images in zip(texts, groups, strict=True)]
         length = max(map(len, rows))
         ids = np.full((len(rows), length), text.pad_id, np.int64)
@@ -110,16 +132,19 @@ class Prompter:
         for index, row in enumerate(rows):
             span = slice(length - len(row), length) if padding_side == "left" else slice(len(row))
             ids[index, span], mask[index, span] = row, 1
-        slots = ids == text.placeholder_id
+        slots = np.isin(ids, text.placeholder_ids)
         seen = None
         if text.layout.place == "cross_attention":
             seen = image_attention_mask(slots, ids == self.tokenizer.token_to_id(text.special_tokens["eos_token"]))
-        positions, types = position_ids(text.layout, slots, mask, groups), token_types(text.layout, slots)
+        positions, types = position_ids(text, slots, mask, groups), token_types(text, ids)
         places = tuple(Slot.of(image, text.layout) for group in groups for image in group)
         return Prompt(ids, mask, positions, types, seen, places)
 
     def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> list[int]:
-        layout, pieces = self._text.layout, text.split(self._text.image_marker)
+        layout, pieces = self._text.layout, _split_at_markers(self._text, text)[::2]
+        for index, (kind, image) in enumerate(zip(marked_kinds(self._text, text), images, strict=False)):
+            if (kind == "video") != (image.timestamps is not None):
+                raise VisionBridgeError(f"Marker {index} is for {kind}s, and was given the other kind of embeddings.")
         if add_special_tokens is None:
             add_special_tokens = lacks_first_token(self._text, text)
         if self._text.marker and self._text.placeholder in text:
@@ -166,7 +191,7 @@ def check_context(text: Text, prompt: Prompt, features: Features, context: int |
     if context is None or lengths.max() < context:
         return
     budgets, images = [], iter(flatten(features)[0])
-    for length, slots in zip(lengths, (prompt.input_ids == text.placeholder_id).sum(1), strict=True):
+    for length, slots in zip(lengths, np.isin(prompt.input_ids, text.placeholder_ids).sum(1), strict=True):
         counts: list[int] = []
         while text.layout.place != "cross_attention" and sum(counts) < slots and (image := next(images, None)):
             counts.append(len(image.embeddings))

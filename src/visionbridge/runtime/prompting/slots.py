@@ -19,18 +19,22 @@ class Slot(NamedTuple):
     grid: tuple[int, int] | None
     kept: tuple[int, ...] | None
     prompt: str | None
+    times: tuple[float | None, ...] | None = None
+    """A video's duration, rate and timestamps."""
 
     @classmethod
     def of(cls, image: ImageFeatures, layout: Layout) -> "Slot":
         is_placed = layout.positions == "mrope"
         grid = (image.grid[0], image.grid[1]) if is_placed or layout.tile or layout.line_break else None
         kept = tuple(image.kept.tolist()) if is_placed and image.kept is not None else None
-        return cls(len(image.embeddings), grid, kept, image.prompt)
+        times = None if image.timestamps is None else (image.duration, image.rate, *image.timestamps.tolist())
+        return cls(len(image.embeddings), grid, kept, image.prompt, times)
 
     def __str__(self) -> str:
         grid = f" in a grid of {self.grid[0]} x {self.grid[1]}" if self.grid and self.grid[0] else ""
+        frames = "" if self.times is None else f" for the frames at {shortened(self.times[2:])} s"
         question = "" if self.prompt is None else f" for the question {shortened(self.prompt)}"
-        return f"{self.tokens} {'selected ' * (self.kept is not None)}tokens{grid}{question}"
+        return f"{self.tokens} {'selected ' * (self.kept is not None)}tokens{grid}{question}{frames}"
 
 
 def check_tower(images: Iterable[ImageFeatures], tower: str) -> None:

@@ -30,6 +30,7 @@ class Stitcher:
     sample: EmbeddingSample | None = None
     scale: float = 1.0
     prompter: Prompter | None = None
+    video_id: int | None = None
 
     def stitch(self, prompt: Prompt | TokenIds, features: Features, embed: Any, check_llm: bool) -> Any:
         """`[batch, length]` or `[length]` ids in; the same with a hidden axis out."""
@@ -41,7 +42,7 @@ class Stitcher:
         else:
             if self.place == "front" and not isinstance(prompt, Prompt) and self.placeholder_id not in ids:
                 ids = self._with_room(ids, features)
-            slots = ids == self.placeholder_id
+            slots = self._slots(ids)
             images = self._placed(prompt, ids, features)
 
         # The placeholder may lie beyond the LLM's table, and its embedding is overwritten anyway.
@@ -62,7 +63,7 @@ class Stitcher:
         return _scattered(embeddings, slots, [image.embeddings for image in images])
 
     def deepstack_rows(self, prompt: Prompt | TokenIds, features: Features, layers: int, model: Any) -> Any:
-        slots = (ids := _ids_of(prompt)) == self.placeholder_id
+        slots = self._slots(ids := _ids_of(prompt))
         stacks = [image.deepstack for image in self._placed(prompt, ids, features)]
         if any(stack is None or len(stack) != layers for stack in stacks):
             raise VisionBridgeError(
@@ -84,7 +85,7 @@ class Stitcher:
 
     def _placed(self, prompt: Prompt | TokenIds, ids: np.ndarray, features: Features) -> list[ImageFeatures]:
         """The images in order, once each is known to fit its own place."""
-        images, prompter = _checked(is_slot := ids == self.placeholder_id, features), self.prompter
+        images, prompter = _checked(is_slot := self._slots(ids), features), self.prompter
         check_tower(images, self.tower)
         recorded = prompt.slots if isinstance(prompt, Prompt) else ()
         if prompter and sum(slot.tokens for slot in recorded) == is_slot.sum():  # false if the caller cut the batch
@@ -93,7 +94,14 @@ class Stitcher:
             check_ids(
                 ids, is_slot, images, partial(prompter.inner_ids, self.placeholder_id) if prompter else lambda _: []
             )
+            if self.video_id is not None:
+                kinds = [self.placeholder_id if image.timestamps is None else self.video_id for image in images]
+                if not np.array_equal(ids[is_slot], np.repeat(kinds, [len(image.embeddings) for image in images])):
+                    raise VisionBridgeError("The ids have an image's placeholders where a video is, or the reverse.")
         return images
+
+    def _slots(self, ids: np.ndarray) -> np.ndarray:
+        return np.isin(ids, [self.placeholder_id, self.placeholder_id if self.video_id is None else self.video_id])
 
     def _groups(self, ids: np.ndarray, features: Features) -> list[list[ImageFeatures]]:
         groups = images_by_prompt(features, (np.atleast_2d(ids) == self.placeholder_id).sum(1).tolist(), "image")

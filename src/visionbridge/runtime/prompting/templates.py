@@ -9,6 +9,7 @@ from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.runtime.prompting.escaping import Escaper
 from visionbridge.runtime.prompting.messages import Conversation, plain_data, with_parsed_arguments
 from visionbridge.runtime.prompting.omissions import tagged
+from visionbridge.runtime.prompting.prompts import marked_kinds
 
 Message = dict[str, Any]
 _RESERVED = "messages", "tools", "add_generation_prompt"
@@ -23,9 +24,17 @@ class _Parts(list[dict[str, str]]):
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, how: Text, added_tokens: Sequence[str], knows_images: bool) -> None:
+    def __init__(
+        self,
+        source: str | None,
+        how: Text,
+        added_tokens: Sequence[str],
+        knows_images: bool,
+        for_video: "ChatTemplate | None" = None,
+    ) -> None:
         """`knows_images` is false for a plain LLM's template, which is given each image as its marker in a string."""
         self._source, self._how, self._added = source, how, added_tokens
+        self._for_video = for_video
         self._takes_parts = knows_images and how.layout.place != "front"
         self.escape = Escaper(how, added_tokens, source)
 
@@ -37,6 +46,11 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The text, with a marker for each image. What the messages say stays text, whatever tokens it holds."""
+        if video := next((one for one in conversation.attachments if one.video is not None), None):
+            if self._how.video is None:
+                raise VisionBridgeError(f"{video.name} is a video, and this bundle takes none.")
+            if self._for_video is not None:
+                return self._for_video.render(conversation, tools, add_generation_prompt, variables)
         if self._source is None:
             return self._without_template(conversation, tools)
         if reserved := [name for name in variables or {} if name in _RESERVED or name in self._how.special_tokens]:
@@ -51,7 +65,7 @@ class ChatTemplate:
         failures = []
         for form in self._forms(messages):
             try:
-                self._check_nothing_is_lost(form, settings, len(conversation.attachments))
+                self._check_nothing_is_lost(form, settings, conversation)
                 return self._run(form, settings)
             except VisionBridgeError as error:
                 failures.append(error)
@@ -107,7 +121,10 @@ class ChatTemplate:
             if part["type"] == "text":
                 pieces.append(part["text"] + "\n" * (following is not None and following["type"] == "text"))
             elif layout.place != "front":
-                pieces.append(self._how.image_marker + ("" if layout.after_images or layout.fence else "\n"))
+                marker = (
+                    self._how.video.marker if self._how.video and part["type"] == "video" else self._how.image_marker
+                )
+                pieces.append(marker + ("" if layout.after_images or layout.fence else "\n"))
         return "".join(pieces)
 
     def _without_template(self, conversation: Conversation, tools: object) -> str:
@@ -115,15 +132,24 @@ class ChatTemplate:
             raise VisionBridgeError("This model has no chat template, so it takes one user message and no tools.")
         return self._as_string(self.escaped(conversation.messages[0]).get("content", ""))
 
-    def _check_nothing_is_lost(self, messages: list[Message], settings: dict[str, Any], images: int) -> None:
+    def _check_nothing_is_lost(
+        self, messages: list[Message], settings: dict[str, Any], conversation: Conversation
+    ) -> None:
         marked = tagged(messages, settings["tools"])
         text = self._run(marked.messages, settings | {"tools": marked.tools})
         marked.check(text)
-        if self._how.layout.place != "front" and (found := text.count(self._how.image_marker)) != images:
-            raise VisionBridgeError(
-                f"The messages have {images} images, and the chat template writes {found}. It may take images only in "
-                "the user's messages."
-            )
+        if self._how.layout.place == "front":
+            return
+        given = ["image" if one.video is None else "video" for one in conversation.attachments]
+        written = marked_kinds(self._how, text)
+        for kind in "image", "video":
+            if written.count(kind) != given.count(kind):
+                raise VisionBridgeError(
+                    f"The messages have {given.count(kind)} {kind}s, and the chat template writes "
+                    f"{written.count(kind)}. It may take {kind}s only in the user's messages."
+                )
+        if written != given:
+            raise VisionBridgeError("The chat template puts a message's images and videos in another order. Follow it.")
 
     def _run(self, messages: list[Message], settings: Mapping[str, Any]) -> str:
         from visionbridge.runtime.prompting.sandbox import TemplateRefusal, compile_template  # Jinja is slow to import

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from visionbridge.bundle.identity import tower_id
 from visionbridge.bundle.writing import refuse_other_kind, replacing
@@ -11,10 +12,11 @@ from visionbridge.progress import task
 from visionbridge.runtime.batching import windows
 from visionbridge.runtime.encoder import Encoder
 from visionbridge.runtime.features import ImageFeatures
-from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.video.clips import with_frames
 from visionbridge.runtime.requests import ImageRequest, Options
 from visionbridge.runtime.storage.dtypes import Dtype
 from visionbridge.runtime.storage.files import FeatureWriter, holds_features
+from visionbridge.runtime.video_requests import Request, read_request
 
 # In one call: enough to fill a backend, and on a CPU few enough that progress shows.
 _CPU_TOKENS, _GPU_TOKENS, _MOST_IMAGES, _MOST_BYTES = 2048, 32768, 64, 256 * 2**20
@@ -48,17 +50,23 @@ def encode_to_file(
     skip_unreadable: bool = False,
     notes: Mapping[str, str] | None = None,
     dtype: Dtype = "float32",
+    frames: Mapping[str, float] | None = None,
 ) -> tuple[int, dict[str, str]]:
-    """Write each path's embeddings under its name. Returns their number, and the cause for each skipped name."""
+    """Write each path's embeddings under its name. Returns their number, and the cause for each skipped name.
+
+    `frames` has the settings of `Video`, for each path that is one.
+    """
     refuse_other_kind(out, "a file of embeddings", holds_features)
     metadata = (
         file_metadata(encoder) | dict(notes or {}) | ({} if options.prompt is None else {"prompt": options.prompt})
     )
     total, skipped = 0, {}
     with replacing(out) as partial, partial.open("wb") as stream, task("Encoding", len(paths)) as advance:
-        parts = 1 + bool(encoder.manifest.deepstack) + (options.reduction == "select")
+        parts = (
+            1 + bool(encoder.manifest.deepstack) + (options.reduction == "select") + 2 * bool(encoder.manifest.video)
+        )
         writer = FeatureWriter(stream, paths, parts, metadata, dtype)
-        for name, result in _encoded(encoder, paths, options):
+        for name, result in _encoded(encoder, paths, options, frames or {}):
             if isinstance(result, ImageFeatures):
                 writer.add(name, result)
                 total += len(result.embeddings)
@@ -78,18 +86,18 @@ def _is_unreadable(error: Exception) -> bool:
 
 
 def _encoded(
-    encoder: Encoder, paths: Mapping[str, Path], options: Options
+    encoder: Encoder, paths: Mapping[str, Path], options: Options, frames: Mapping[str, Any]
 ) -> Iterator[tuple[str, ImageFeatures | Exception]]:
-    def read(name: str) -> tuple[str, ImageRequest | VisionBridgeError, float]:
+    def read(name: str) -> tuple[str, Request | VisionBridgeError, float]:
         try:
-            request = ImageRequest(ImageSource.read(paths[name]), encoder.manifest, options)
-            size = len(request.source.content)  # type: ignore[arg-type]
+            request = read_request(with_frames(paths[name], frames), name, encoder.manifest, options)
+            size = len(request.source.content) if isinstance(request, ImageRequest) else _MOST_BYTES  # type: ignore[arg-type]
             return name, request, max(request.tokens() / usual_tokens(encoder), 1 / _MOST_IMAGES, size / _MOST_BYTES)
         except VisionBridgeError as error:
             return name, error, 1 / _MOST_IMAGES
 
     for window in windows(map(read, paths), lambda item: item[2], 1):
-        yield from ((name, request) for name, request, _ in window if not isinstance(request, ImageRequest))
-        requests = {name: [request] for name, request, _ in window if isinstance(request, ImageRequest)}
+        yield from ((name, request) for name, request, _ in window if isinstance(request, Exception))
+        requests = {name: [request] for name, request, _ in window if not isinstance(request, Exception)}
         for name, result in zip(requests, encoder.run_each(list(requests.values())), strict=True):
             yield name, result[0] if isinstance(result, list) else result

@@ -7,7 +7,7 @@ import numpy as np
 from visionbridge.errors import VisionBridgeError, shortened
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-_NUMPY = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+_NUMPY = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
 
 
 def parse_dtype(name: str) -> Dtype:
@@ -18,10 +18,10 @@ def parse_dtype(name: str) -> Dtype:
 
 
 def to_stored(array: np.ndarray, dtype: Dtype) -> tuple[str, np.ndarray]:
-    """The dtype's name in safetensors, and an array that has the bytes to store. Integers stay as they are."""
+    """The dtype's name in safetensors, and an array that has the bytes to store. Only float32 is changed."""
     array = np.ascontiguousarray(array)
-    if array.dtype.kind != "f" or dtype == "float32":
-        return {"float32": "F32", "int64": "I64"}[array.dtype.name], array
+    if array.dtype != np.float32 or dtype == "float32":
+        return {"float32": "F32", "float64": "F64", "int64": "I64"}[array.dtype.name], array
     if dtype == "bfloat16":  # numpy has none: it is the upper half of a float32, rounded to the nearest even
         bits = array.view(np.uint32)
         return "BF16", ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)

@@ -19,7 +19,9 @@ _ENTRY_BYTES = 128
 
 def _tensors(name: str, image: ImageFeatures) -> Iterator[tuple[str, np.ndarray]]:
     yield name, image.embeddings
-    for part in "deepstack", "kept":
+    if image.timestamps is not None:
+        yield f"{name}/timing", np.array([image.duration, image.rate], np.float64)
+    for part in "deepstack", "kept", "timestamps":
         if (tensor := getattr(image, part)) is not None:
             yield f"{name}/{part}", tensor
 
@@ -120,9 +122,11 @@ def load_features(source: PathLike | bytes) -> dict[str, ImageFeatures]:
                 tensors.get(f"{name}/kept"),
                 metadata.get("prompt"),
                 metadata.get("tower"),
+                tensors.get(f"{name}/timestamps"),
+                *np.ravel(tensors.get(f"{name}/timing", ())).tolist(),
             )
             for name, (down, across) in json.loads(metadata["grids"]).items()
         }
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         name = "the reply" if isinstance(source, bytes) else source
         raise VisionBridgeError(f"Cannot read {name} as images' embeddings: {summary(error)}") from error

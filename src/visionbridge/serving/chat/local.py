@@ -86,7 +86,7 @@ class LocalChat:
         encoder, settings, context = exchange.service.encoder, self._settings, self._llm.context
         if context and len(text) > context * _MOST_CHARACTERS_IN_A_TOKEN:
             raise ContextError(f"The prompt has {len(text):,} characters, and the LLM's context is {context} tokens.")
-        options = encoder.options(settings.max_tokens, settings.reduction, text, len(conversation.attachments) > 1)
+        options = encoder.options(settings.max_tokens, settings.reduction, text, conversation.images > 1)
         work = await exchange.plan(await requests_for(conversation, options, exchange, self._fetcher))
         if context and work.reply_tokens >= context and encoder.text.layout.place != "cross_attention":
             raise ContextError(

@@ -53,7 +53,7 @@ class Relay:
 
     async def complete(self, exchange: Exchange) -> None:
         fields, conversation = await exchange.compute(partial(self._read, await exchange.read_body(copies=3)))
-        settings, count = self._settings, len(conversation.attachments)
+        settings, count = self._settings, conversation.images
         options = self._encoder.options(settings.max_tokens, settings.reduction, None, count > 1)
         work = await exchange.plan(await requests_for(conversation, options, exchange, self._fetcher))
         features = await exchange.encode(work, further_bytes=_BODY_COPIES * work.reply_bytes)

@@ -67,7 +67,8 @@ class TowerBuffers:
 
     def _named(self, shapes: Shapes) -> dict[str, Shape]:
         manifest, items = self._manifest, shapes.items
-        embeddings = items[0], manifest.embeddings_per_item or items[1] * (1 + manifest.deepstack), manifest.hidden_size
+        tokens = dict(shapes.tables).get("cells", items[1:])[0]  # a pair of frames has two merged patches for each
+        embeddings = items[0], manifest.embeddings_per_item or tokens * (1 + manifest.deepstack), manifest.hidden_size
         return {self.input: items, **dict(shapes.tables), self.output: embeddings}
 
 

@@ -1,0 +1,45 @@
+"""The manifest's account of how a video becomes frames for the tower. How it enters a prompt is in bundle.text."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from visionbridge.geometry import Geometry
+from visionbridge.records import Count, PositiveInt32, Record
+
+MOST_FRAMES = 2048
+"""In one clip, after sampling."""
+FrameCount = Annotated[int, Meta(ge=1, le=MOST_FRAMES)]
+
+
+class Sampling(Record, frozen=True):
+    """Which frames are taken by default: `fps` of them for each second, within the bounds, or else `most`."""
+
+    spacing: Literal["starts", "steps", "centres", "rounded", "truncated"]
+    """`starts`, `steps` and `centres` cut the video into equal parts. The others go from first frame to last."""
+    most: FrameCount
+    fps: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    fewest: FrameCount = 1
+    multiple: Count = 1
+    """The number of frames is a multiple of this, if the video has so many."""
+    margin: Annotated[float, Meta(ge=0, le=60)] = 0
+    """The seconds that are left out at each end of a long video."""
+
+
+class VideoSettings(Record, frozen=True):
+    sampling: Sampling
+    geometry: Geometry
+    """The rule for one frame. It must give one item."""
+    pooled_side: Count | None = None
+    """If set, each frame's square of embeddings is resampled bilinearly to this side."""
+    most_tokens: PositiveInt32 | None = None
+    """The default `max_tokens` for a clip, where the model's other settings would not bound it."""
+
+    def check(self, image_rule: Geometry | None, embeddings_per_item: int | None) -> None:
+        if image_rule is None or self.geometry.graph_inputs() != image_rule.graph_inputs():
+            raise ValueError("the video's geometry does not give the graph's inputs")
+        self.geometry.check(embeddings_per_item)
+        if self.sampling.fewest > self.sampling.most:
+            raise ValueError("the video's fewest frames are more than its most")
+        if self.pooled_side and self.pooled_side**2 > (embeddings_per_item or 0):
+            raise ValueError("the video's pooled_side needs a larger, fixed number of embeddings")

@@ -1,0 +1,27 @@
+"""What the tests of video share."""
+
+import torch
+
+VIDEO_FAMILIES = "smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "llava-onevision", "internvl", "gemma4"
+
+
+def own_inputs(processor, video, frames, metadata, image=None):
+    """Messages that hold `video`, and the processor's result for the same frames and metadata."""
+    parts = [{"type": "image", "image": image}] * (image is not None) + [{"type": "video", "video": video}]
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "What happens?"}]}]
+    bare = [
+        {
+            "role": "user",
+            "content": [{k: v for k, v in p.items() if k in ("type", "text")} for p in messages[0]["content"]],
+        }
+    ]
+    text = processor.apply_chat_template(bare, add_generation_prompt=True)
+    images = None if image is None else [[image]]
+    options = {"video_metadata": [metadata], "do_sample_frames": False, "return_tensors": "pt"}
+    inputs = processor(text=[text], images=images, videos=[frames], **options)
+    inputs.pop("video_metadata", None)
+    if images and type(processor).__name__.startswith("Smol"):  # its frames replace the image's tiles
+        tiles = processor.image_processor(images, return_tensors="pt")["pixel_values"]
+        inputs["pixel_values"] = torch.cat([tiles, inputs["pixel_values"]], dim=1)
+        del inputs["pixel_attention_mask"]
+    return messages, inputs
