@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from visionbridge.bundle.manifest import Manifest
@@ -125,7 +126,8 @@ def _choose(
     if count > MOST_FRAMES:
         raise VisionBridgeError(f"That is {count:,} frames, and a clip may have {MOST_FRAMES:,}. Take fewer.")
     plan, count = _within_budget(manifest, settings, recording.size, count, options.max_tokens, is_chosen)
-    indices = np.arange(total) if takes_all else frame_indices(settings.sampling, total, rate, count)
+    sampling = msgspec.structs.replace(settings.sampling, most=count) if video.frames else settings.sampling
+    indices = np.arange(total) if takes_all else frame_indices(sampling, total, rate, count)
     return VideoRequest(recording, manifest, options, first + indices, count / total * rate, plan)
 
 
