@@ -140,7 +140,7 @@ class Prompter:
         places = tuple(Slot.of(image, text.layout) for group in groups for image in group)
         return Prompt(ids, mask, positions, types, seen, places)
 
-    def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> list[int]:
+    def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> np.ndarray:
         layout, pieces = self._text.layout, _split_at_markers(self._text, text)[::2]
         for index, (kind, image) in enumerate(zip(marked_kinds(self._text, text), images, strict=False)):
             if (kind == "video") != (image.timestamps is not None):
@@ -168,7 +168,26 @@ class Prompter:
         if layout.spacing == "after_fence":
             text = re.sub(rf"(?<={re.escape(layout.fence)})(?=[^\s<])", " ", text)
         automatic = add_special_tokens and not (layout.start or layout.after_images)
-        return front + self.encode(text, automatic)
+        return np.concatenate([np.array(front, np.int64), self._encode_runs(text, automatic)])
+
+    def _encode_runs(self, text: str, add_special_tokens: bool) -> np.ndarray:
+        """As `encode`, but far faster: each run of placeholders is tokenized as one, and repeated afterwards."""
+        how, lengths = self._text, list[int]()
+
+        def collapse(run: re.Match[str]) -> str:
+            lengths.append(len(run[0]) // len(placeholder := run[run.lastindex or 0]))
+            return placeholder
+
+        placeholders = dict.fromkeys([how.placeholder, (how.video or how).placeholder])
+        short = re.sub("|".join(f"({re.escape(placeholder)})++" for placeholder in placeholders), collapse, text)
+        ids = np.array(self.encode(short, add_special_tokens), np.int64)
+        if np.count_nonzero(is_run := np.isin(ids, how.placeholder_ids)) != len(
+            lengths
+        ):  # one merged with its neighbour
+            return np.array(self.encode(text, add_special_tokens), np.int64)
+        repeats = np.ones(len(ids), np.int64)
+        repeats[is_run] = lengths
+        return ids.repeat(repeats)
 
     def _with_single_fences(self, text: str) -> str:
         return text.replace(self._text.layout.fence * 2, self._text.layout.fence)

@@ -144,5 +144,5 @@ def holds_video(value: Any) -> bool:
 
 
 def with_frames(value: Any, settings: Mapping[str, Any]) -> Any:
-    """A file as a `Video` with these settings, if it is one and there are any."""
-    return Video(value, **settings) if settings and holds_video(value) else value
+    """A file as a `Video` with these settings, if it is one and there are any. A `Video` keeps its own."""
+    return Video(value, **settings) if settings and not isinstance(value, Video) and holds_video(value) else value
