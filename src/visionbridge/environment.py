@@ -20,6 +20,7 @@ _MODULES = {
     "video": ["av"],
     "client": ["httpx"],
     "timm": ["timm"],
+    "openvino": ["openvino"],
     "llama": ["llama_cpp"],
     "align": ["accelerate", "bs4"],
     "serve": ["fastapi", "uvicorn", "python_multipart", "prometheus_client", "httpx"],

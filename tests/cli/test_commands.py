@@ -99,11 +99,12 @@ def test_a_failed_gate_exits_with_1(run, tiled):
 def test_bench_times_each_peer_on_the_same_work(run, tiled):
     done = run("bench", tiled.bundle, "photo.png", "--rounds", 1, "--json")
     rows, resizing, startup = json.loads(done.out)["sections"]
-    assert [entry["name"] for entry in rows["entries"][1:]] == [
-        "transformers",
-        *["transformers' ONNX export"] * hasattr(transformers.exporters.OnnxConfig, "ort_fusions"),
-    ]
-    assert all(entry["remark"].endswith("1.000000") for entry in rows["entries"][1:])
+    remarks = {entry["name"]: entry["remark"] for entry in rows["entries"]}
+    exact = ["visionbridge, cpu fp32", "visionbridge, openvino fp32", "transformers"]
+    exact += ["transformers' ONNX export"] * hasattr(transformers.exporters.OnnxConfig, "ort_fusions")
+    assert all(remarks[name].endswith("1.000000") for name in exact)
+    assert "mean 0.999" in remarks["transformers, bf16"] and "cosine to FP32" in remarks["OpenVINO at its defaults"]
+    assert json.loads(done.out)["notes"][-1].startswith("The fastest here is --backend ")
     assert "inside the pixel gate" in resizing["entries"][0]["remark"]
     assert all("peak memory" in entry["remark"] for entry in startup["entries"])
 
@@ -159,4 +160,6 @@ def test_bench_says_when_int8_is_no_faster(run, exported, monkeypatch, seconds, 
 
     monkeypatch.setattr(suite, "time_in_turns", race)
     options = "--precision", "fp32,int8", "--peers", "none", "--backend", "cpu"
-    assert ("int8 is no faster than fp32" in run("bench", exported("idefics3").bundle, *options).out) == said
+    printed = run("bench", exported("idefics3").bundle, *options).out
+    assert ("int8 is no faster than fp32" in printed) == said
+    assert printed.endswith(f"The fastest here is --backend cpu --precision {'fp32' if said else 'int8'}.\n")

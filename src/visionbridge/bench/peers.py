@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
@@ -14,12 +15,18 @@ from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 from transformers import PreTrainedModel
 
+from visionbridge.bundle.folder import Bundle
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
+from visionbridge.export.checks.items import our_items
 from visionbridge.export.checks.reference import Inputs, Nested, joined
 from visionbridge.export.processors.settings import settings_of
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.export.tracing import quietly
+from visionbridge.geometry import plan_image
+from visionbridge.runtime import load_image
+from visionbridge.runtime.backends.openvino.library import import_openvino
+from visionbridge.runtime.postprocess.ordering import in_llm_order
 
 Peer = Callable[[Sequence[bytes]], Tensor]
 """Takes image files, and returns all their embeddings, `[tokens, hidden]`, once the device has computed them."""
@@ -128,5 +135,24 @@ def exported(source: TowerSource, folder: Path) -> Peer:
         tiles = _tiles(processor(_decoded(files))).split(1)
         embeddings = [session.run(None, {"pixel_values": tile.numpy()})[0] for tile in tiles if tile.any()]
         return _finished(list(map(torch.from_numpy, embeddings)))
+
+    return run
+
+
+def openvino_defaults(source: TowerSource, bundle: Bundle) -> Peer:
+    """OpenVINO with no settings, which picks BF16 where it can. It is given our FP32 graph and our preprocessing."""
+    variant, name = bundle.variant("fp32"), bundle.manifest.inputs[0].name
+    bundle.checked(variant.weights)
+    request = import_openvino().Core().compile_model(bundle.checked(variant.graph), "CPU").create_infer_request()
+    layers, instruction = 1 + source.deepstack, source.instruction()
+
+    def run(files: Sequence[bytes]) -> Tensor:
+        outputs = []
+        for image in map(load_image, files):
+            items = our_items(source.geometry, image, instruction)
+            output = np.concatenate([request.infer({name: item.items, **item.tables})[0] for item in items])
+            features = in_llm_order(bundle.manifest, plan_image(source.geometry, *image.size), output)
+            outputs.append([features.embeddings, *(features.deepstack if features.deepstack is not None else ())])
+        return torch.from_numpy(np.concatenate([image[layer] for layer in range(layers) for image in outputs]))
 
     return run

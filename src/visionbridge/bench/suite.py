@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from visionbridge.bench import startup
+from visionbridge.bench.contenders import label, load_contenders, recommendation
 from visionbridge.bench.timing import Timing, synthetic_jpegs, time_in_turns
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.gates import compare_pixels, token_errors
+from visionbridge.bundle.gates import compare_embeddings, compare_pixels
 from visionbridge.bundle.manifest import split_names
 from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import VisionBridgeError, summary
@@ -20,7 +21,6 @@ from visionbridge.geometry import plan_image
 from visionbridge.progress import task
 from visionbridge.runtime import Encoder, load_image
 from visionbridge.runtime.arrays import to_numpy
-from visionbridge.runtime.backends.choice import parse_choice
 from visionbridge.runtime.media.folders import find_images
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 from visionbridge.runtime.media.tiling import make_tiles
@@ -32,9 +32,12 @@ PEERS = {
     "transformers": "transformers",
     "transformers-bf16": "transformers, bf16",
     "onnx": "transformers' ONNX export",
+    "openvino": "OpenVINO at its defaults",
     "tuned": "tuned PyTorch",
 }
 _PHOTO = 4000, 3000
+FEWEST_ROUNDS = 3
+"""For a ratio."""
 _FASTER = 1.05  # a smaller gain than this is within the noise
 Run = Callable[[Sequence[bytes]], Any]
 
@@ -44,6 +47,8 @@ class Entry:
     name: str
     timing: Timing
     remark: str = ""
+    is_accurate: bool = True
+    """False if its embeddings miss even the gate for 8 bits."""
 
 
 @dataclass(frozen=True)
@@ -74,19 +79,19 @@ def run_suite(
     names = [] if peer_names in ("auto", "none") else split_names(peer_names)
     if unknown := [name for name in names if name not in PEERS]:
         raise VisionBridgeError(f"Unknown peer {unknown[0]!r}. Choose from: auto, none, {', '.join(PEERS)}.")
-    encoders = [
-        Encoder.load(bundle, *parse_choice(backend, name), device, cache_bytes=0) for name in split_names(precisions)
-    ]
-    first, results = encoders[0], Results()
+    results = Results()
+    encoders = load_contenders(bundle, backend, precisions, device, results.notes)
+    first = encoders[0]
     results.notes.append(first.tower.description + ". The cache is off. Each figure is a median.")
     files = [_checked(path) for path in find_images(images)] if images else synthetic_jpegs(640, 480, batch)
     if peer_names == "auto" and missing("export"):
         results.notes.append(f"No peer was timed, since PyTorch is not installed: {install_line('export')}")
     elif peer_names == "auto" and first.manifest.source.tower_modules:
-        names = ["transformers", "onnx" if first.tower.gpu is None else "tuned"]
+        on_cpu = ["transformers-bf16", "onnx", *["openvino"] * (not missing("openvino"))]
+        names = ["transformers", *(on_cpu if first.tower.gpu is None else ["tuned"])]
 
     runs: dict[str, Run] = {
-        _label(encoder): partial(encoder.encode, on_device=True, prompt=USUAL_QUESTION) for encoder in encoders
+        label(encoder): partial(encoder.encode, on_device=True, prompt=USUAL_QUESTION) for encoder in encoders
     }
     with tempfile.TemporaryDirectory() as folder:
         if names:
@@ -95,23 +100,24 @@ def run_suite(
 
             source = load_source(first.bundle, model, None, trust_remote_code)
             runs |= _peers(names, source, first, Path(folder), results.notes)
-        results.sections.append(_bytes_to_embeddings(runs, files, batch, rounds))
+        exact = first if first.precision == "fp32" else Encoder.load(bundle, "cpu", cache_bytes=0)
+        results.sections.append(
+            _bytes_to_embeddings(runs, exact, files, batch, max(rounds, FEWEST_ROUNDS), first.gpu is not None)
+        )
     times = {entry.name: entry.timing.median for entry in results.sections[0].entries}
     for encoder in encoders[1:]:
-        if times[_label(first)] < times[_label(encoder)] * _FASTER:
-            results.notes.append(f"{encoder.precision} is no faster than {first.precision} on this machine.")
+        if encoder.precision != first.precision and times[label(first)] < times[label(encoder)] * _FASTER:
+            results.notes.append(f"On {encoder.backend}, {encoder.precision} is no faster than {first.precision} here.")
     if names:
         results.sections += [_resizing(first, source), _startup(first, model, device, rounds)]
+    accurate = {entry.name: entry.timing.median for entry in results.sections[0].entries if entry.is_accurate}
+    results.notes.append(recommendation(encoders, accurate))
     return results
 
 
 def _checked(path: Path) -> bytes:
     load_image(path)  # so that an unreadable file is named
     return path.read_bytes()
-
-
-def _label(encoder: Encoder) -> str:
-    return f"visionbridge, {encoder.backend} {encoder.precision}"
 
 
 def _peers(
@@ -126,6 +132,7 @@ def _peers(
         "transformers": partial(peers.documented, source, device, torch.float32 if device == "cpu" else torch.float16),
         "transformers-bf16": partial(peers.documented, source, device, torch.bfloat16),
         "onnx": partial(peers.exported, source, folder),
+        "openvino": partial(peers.openvino_defaults, source, ours.bundle),
         "tuned": partial(peers.Tuned, source, device),
     }
     runs = {}
@@ -138,27 +145,31 @@ def _peers(
     return runs
 
 
-def _bytes_to_embeddings(runs: Mapping[str, Run], files: Sequence[bytes], batch: int, rounds: int) -> Section:
+def _bytes_to_embeddings(
+    runs: Mapping[str, Run], exact: Encoder, files: Sequence[bytes], batch: int, rounds: int, on_gpu: bool
+) -> Section:
     calls = [files[start : start + batch] for start in range(0, len(files), batch)]
-    remarks, ours = {}, None
+    accuracy, expected = {}, _to_numpy(exact.encode(calls[0], prompt=USUAL_QUESTION))
     with task("Warming up", len(runs)) as advance:
         for name, run in runs.items():
-            embeddings = _to_numpy(result := run(calls[0]))
-            if "cpu" not in str(getattr(result, "device", name)):
+            accuracy[name] = _accuracy(_to_numpy(run(calls[0])), expected)
+            if on_gpu:
                 for call in calls * 3:  # each shape is compiled and captured before it is timed
                     run(call)
-            if ours is None:
-                ours = embeddings
-            elif embeddings.shape == ours.shape:
-                remarks[name] = f"mean cosine to the first: {token_errors(embeddings, ours)[0].mean():.6f}"
-            else:
-                remarks[name] = f"gives {len(embeddings)} embeddings, not {len(ours)}"
             advance(1)
     timings = time_in_turns(
         "bytes to embeddings", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1
     )
     title = f"From bytes to embeddings: {len(files)} images, {batch} a call"
-    return Section(title, [Entry(name, timing, remarks.get(name, "")) for name, timing in timings.items()])
+    return Section(title, [Entry(name, timing, *accuracy[name]) for name, timing in timings.items()])
+
+
+def _accuracy(embeddings: np.ndarray, expected: np.ndarray) -> tuple[str, bool]:
+    gate = compare_embeddings([(embeddings, expected)], "int8")
+    if not gate.metrics:
+        return gate.failures[0], False
+    cosines = f"cosine to FP32: worst {gate.metrics['worst_cosine']:.4f}, mean {gate.metrics['mean_cosine']:.6f}"
+    return "fails the gate for 8 bits; " * (not gate.passed) + cosines, gate.passed
 
 
 def _each(run: Run, calls: Sequence[Sequence[bytes]]) -> None:
@@ -197,7 +208,7 @@ def _startup(encoder: Encoder, model: str | None, device: int, rounds: int) -> S
     source = Checkpoint.of(encoder.bundle, model, "--model")
     placement = ("float32", "cpu") if encoder.tower.gpu is None else ("float16", f"cuda:{device}")
     programs = {
-        "visionbridge": (startup.OURS, str(encoder.bundle.folder), encoder.backend, encoder.precision, str(device)),
+        "visionbridge": (startup.OURS, encoder.bundle.location, encoder.backend, encoder.precision, str(device)),
         "transformers": (startup.TRANSFORMERS, source.location, source.revision or "", *placement),
     }
     peaks = {name: startup.start(*program) for name, program in programs.items()}  # this also warms the disk cache

@@ -16,7 +16,8 @@ def bench(
     backend: Backend = "auto",
     precision: Annotated[str, Option(metavar="LIST", help="One or more, to be timed side by side.")] = "auto",
     peers: Annotated[
-        str, Option(metavar="LIST", help="auto, none, or any of transformers, transformers-bf16, onnx, tuned.")
+        str,
+        Option(metavar="LIST", help="auto, none, or any of transformers, transformers-bf16, onnx, openvino, tuned."),
     ] = "auto",
     batch: Annotated[int, Option(metavar="N", min=1, help="Images in one call.")] = 1,
     rounds: Annotated[int, Option(metavar="N", min=1, help="Passes over the images.")] = 3,
@@ -26,13 +27,13 @@ def bench(
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
-    """Time a bundle beside transformers: bytes to embeddings, resizing, and start-up.
+    """Time a bundle beside its peers, and name the fastest backend and precision for this machine.
 
     \b
     Example:
       visionbridge bench smolvlm photos --precision fp32,int8
     """
-    from visionbridge.bench.suite import run_suite
+    from visionbridge.bench.suite import FEWEST_ROUNDS, run_suite
     from visionbridge.bundle.manifest import to_json
 
     with showing():
@@ -46,7 +47,9 @@ def bench(
         for entry in section.entries:
             time, first = entry.timing, section.entries[0].timing
             spread = f"{time.fastest:.4g} to {time.slowest:.4g}"
-            rows.append((entry.name, f"{time.median:.4g}", spread, f"{time.median / first.median:.2f}", entry.remark))
+            has_ratio = rounds >= FEWEST_ROUNDS or section is result.sections[0]  # which always has so many
+            ratio = f"{time.median / first.median:.2f}" if has_ratio else ""
+            rows.append((entry.name, f"{time.median:.4g}", spread, ratio, entry.remark))
         print_table(rows)
         print()
     print(*result.notes, sep="\n")

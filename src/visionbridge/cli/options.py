@@ -18,7 +18,7 @@ def _limit_threads(threads: int | None) -> None:
 
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder, or hf://owner/name.")]
-Backend = Annotated[str, Option(metavar="NAME", help="auto, or a backend such as cpu, cuda or tensorrt.")]
+Backend = Annotated[str, Option(metavar="NAME", help="auto, or a backend such as cpu, openvino, cuda or tensorrt.")]
 Precision = Annotated[
     str, Option(metavar="NAME", help="auto (fp32 on a CPU, fp16 on a GPU), fp32, fp16, bf16, int8 or fp8.")
 ]

@@ -50,7 +50,7 @@ def open_backend(
 ) -> Backend:
     """The arguments are those of `Encoder.load`."""
     name, wanted = parse_backend(backend), None if precision == "auto" else parse_precision(precision)
-    if wanted is not None:
+    if wanted is not None and (name == "auto" or wanted not in BACKENDS[name].from_fp32):
         bundle.variant(wanted)
     load = partial(_load, bundle, wanted, device, gpu_jpeg, choose_threads(threads))
     if name == "auto" and device:

@@ -8,8 +8,10 @@ from visionbridge.bundle.manifest import Precision
 from visionbridge.runtime.backends import onnx_runtime
 from visionbridge.runtime.backends.base import Backend, LoadSettings
 from visionbridge.runtime.backends.gpu import loading as tensorrt
+from visionbridge.runtime.backends.openvino import backend as openvino
+from visionbridge.runtime.backends.openvino import library as openvino_library
 
-BackendName = Literal["auto", "tensorrt", "cuda", "cpu"]
+BackendName = Literal["auto", "tensorrt", "cuda", "cpu", "openvino"]
 PrecisionName = Literal["auto"] | Precision
 
 
@@ -19,6 +21,8 @@ class BackendInfo:
     """What it really computes in."""
     preferred: Precision = "fp32"
     """What `auto` precision means, if the bundle has that variant. Otherwise it means FP32."""
+    from_fp32: tuple[Precision, ...] = ()
+    """Those that it makes from the FP32 graph, so that the bundle needs no such variant."""
     needs_nvidia: bool = False
     require: Callable[[], None]
     """Raises `UnavailableError` unless its packages are installed. It must not start CUDA."""
@@ -43,6 +47,12 @@ BACKENDS: dict[BackendName, BackendInfo] = {
     ),
     "cpu": BackendInfo(
         precisions=("fp32", "int8"), require=onnx_runtime.require_installed, load=onnx_runtime.load_on_cpu
+    ),
+    "openvino": BackendInfo(
+        precisions=("fp32", "bf16", "fp16", "int8"),
+        from_fp32=("bf16", "fp16"),
+        require=openvino_library.require_installed,
+        load=openvino.load,
     ),
 }
 """In the order that `auto` tries them, as far as `cpu`. One that comes after it runs only when it is named."""

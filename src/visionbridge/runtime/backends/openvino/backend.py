@@ -1,0 +1,88 @@
+"""Loads a bundle's standard graph into OpenVINO, and runs it on the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.copies import read_checked, temporary_copy
+from visionbridge.bundle.manifest import Precision
+from visionbridge.errors import BackendError, UnavailableError, summary
+from visionbridge.runtime.backends.base import Backend, ClosedError, LoadSettings
+from visionbridge.runtime.backends.host import HostBackend
+from visionbridge.runtime.backends.openvino.library import import_openvino
+from visionbridge.runtime.backends.openvino.rewriting import keep_positions_precise, use_integer_products
+from visionbridge.runtime.backends.self_check import self_check
+
+_TYPES: dict[Precision, str] = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+
+
+def load(settings: LoadSettings) -> Backend:
+    backend = OpenVinoBackend(settings)
+    self_check(settings.bundle, backend)
+    return backend
+
+
+class OpenVinoBackend(HostBackend):
+    def __init__(self, settings: LoadSettings) -> None:
+        openvino, precision = import_openvino(), settings.precision
+        core = openvino.Core()
+        core.set_property({"ENABLE_MMAP": False})  # so that nothing depends on a file once it is loaded
+        floats = _float_precision(core, precision)
+        beside = f", with the rest in {floats}" * (precision == "int8")
+        description = f"OpenVINO on {settings.threads} CPU threads{beside}"
+        super().__init__("openvino", precision, description, settings.threads)
+        # Left alone, it picks a lower precision by itself, counts the machine's cores, and pins threads to them.
+        config = {
+            "INFERENCE_PRECISION_HINT": _TYPES[floats],
+            "INFERENCE_NUM_THREADS": settings.threads,
+            "ENABLE_CPU_PINNING": False,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        try:
+            model = _read(core, settings)
+            keep_positions_precise(model)
+            if precision == "int8":
+                use_integer_products(model)
+            self._compiled = core.compile_model(model, "CPU", config)
+        except RuntimeError as error:
+            raise UnavailableError(f"OpenVINO cannot load the graph: {summary(error, -1)}") from error
+        self._input = settings.bundle.manifest.inputs[0].name
+
+    def run_batch(self, batch: Batch) -> np.ndarray:
+        if self.is_inherited:
+            raise UnavailableError(
+                "This encoder was loaded before the process forked, and OpenVINO's threads do not survive that. Load "
+                "it in each worker instead, or use the cpu backend."
+            )
+        if (compiled := self._compiled) is None:
+            raise ClosedError
+        try:
+            (embeddings,) = compiled.create_infer_request().infer({self._input: batch.items, **batch.tables}).values()
+        except RuntimeError as error:
+            raise BackendError(f"OpenVINO failed on shape {list(batch.items.shape)}: {summary(error, -1)}") from error
+        return np.asarray(embeddings)
+
+    def close(self) -> None:
+        self._compiled = None  # a call that is running holds it until it returns
+
+
+def _float_precision(core: Any, precision: Precision) -> Precision:
+    """Asked for a type that the processor lacks, OpenVINO would compute in FP32 without a word."""
+    able = [name.lower() for name in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")]
+    if precision == "int8":
+        return "bf16" if "bf16" in able else "fp32"
+    if precision not in able:
+        raise UnavailableError(f"This processor has no {precision} arithmetic. Use precision fp32 or int8.")
+    return precision
+
+
+def _read(core: Any, settings: LoadSettings) -> Any:
+    bundle = settings.bundle
+    variant = bundle.variant("int8" if settings.precision == "int8" else "fp32")
+    with temporary_copy(bundle, variant.weights) as copy:
+        if copy is None:
+            bundle.checked(variant.weights)
+            return core.read_model(bundle.checked(variant.graph))
+        (graph := copy.with_name(variant.graph)).write_bytes(read_checked(bundle, variant.graph))
+        return core.read_model(graph)

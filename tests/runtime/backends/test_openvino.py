@@ -1,0 +1,109 @@
+"""The `openvino` backend, against ONNX Runtime's FP32."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import clips
+import numpy as np
+import pytest
+from support import pictures
+
+from visionbridge import Encoder, GateError, Video, VisionBridgeError
+from visionbridge.bundle.gates import compare_embeddings
+from visionbridge.bundle.limits import WITH_ANSWERS
+from visionbridge.runtime.backends.openvino import backend
+from visionbridge.runtime.backends.openvino.library import import_openvino
+from visionbridge.runtime.batching import BatchKey
+from visionbridge.runtime.media.synthetic import USUAL_QUESTION
+
+ABLE = import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+IMAGES = pictures((640, 480), (50, 200), (97, 96))
+
+
+def test_every_family_in_every_precision_that_this_processor_has(family):
+    exact = Encoder.load(family.bundle, "cpu")
+    given = IMAGES + [Video(clips.moving(3), timestamps=range(3))] * (exact.manifest.video is not None)
+    expected = exact.encode(given, prompt=USUAL_QUESTION)
+    for precision in ["fp32", *["bf16", "int8"] * ("BF16" in ABLE)]:
+        found = Encoder.load(family.bundle, "openvino", precision, threads=1).encode(given, prompt=USUAL_QUESTION)
+        pairs = [(a.embeddings, b.embeddings) for a, b in zip(found, expected, strict=True)]
+        # The variant was calibrated on other images than these.
+        assert compare_embeddings(pairs, precision, limits=WITH_ANSWERS * (precision == "int8")).failures == ()
+
+
+def test_int8_runs_in_integer_products(exported):
+    own = exported("qwen2.5-vl").bundle
+    try:
+        encoder = Encoder.load(own, "openvino", "int8")
+    except GateError:
+        assert "BF16" not in ABLE  # without VNNI its integer products may saturate, and then it must not serve
+        return
+    kinds = [
+        op.get_rt_info()["runtimePrecision"].astype(str)
+        for op in encoder.tower._compiled.get_runtime_model().get_ops()
+        if op.get_rt_info()["layerType"].astype(str).startswith("FullyConnected")
+    ]
+    assert kinds.count("i8") + kinds.count("u8") == encoder.manifest.variants["int8"].quantization.layers
+
+
+def test_bf16_is_real_or_refused_and_needs_no_variant(tiled):
+    assert "bf16" not in Encoder.load(tiled.bundle).manifest.variants
+    for precision in "bf16", "fp16":
+        if precision.upper() in ABLE:
+            found, exact = (Encoder.load(tiled.bundle, "openvino", p).encode(IMAGES)[0] for p in (precision, "auto"))
+            assert 1e-4 < np.abs(found.embeddings - exact.embeddings).max() < 1
+        else:
+            with pytest.raises(VisionBridgeError, match=f"no {precision} arithmetic"):
+                Encoder.load(tiled.bundle, "openvino", precision)
+
+
+@pytest.mark.skipif("BF16" not in ABLE, reason="this processor has no BF16")
+@pytest.mark.parametrize("name", ["qwen2-vl", "qwen3.5", "gemma4", "pixtral"])
+def test_bf16_holds_at_positions_far_beyond_the_probes(exported, name):
+    exact, rule = (encoder := Encoder.load(exported(name).bundle, "cpu")).tower, encoder.manifest.geometry
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 150, *rule.tile, 3), np.uint8)
+    batch = BatchKey((1, 150)).batch(rule, pixels)
+    if name == "pixtral":
+        batch = BatchKey((12, 12)).batch(rule, pixels[:, :144])
+    found = Encoder.load(exported(name).bundle, "openvino", "bf16").tower.run(batch)
+    assert compare_embeddings([(found, exact.run(batch))], "bf16").failures == ()
+
+
+def test_a_wrong_graph_does_not_serve(tiled, monkeypatch):
+    def scramble(model):
+        node = next(node for node in model.get_ordered_ops() if node.get_type_name() == "Gelu")
+        node.output(0).replace(node.input_value(0))
+
+    monkeypatch.setattr(backend, "keep_positions_precise", scramble)
+    with pytest.raises(GateError, match=r"OpenVINO on .* will not serve"):
+        Encoder.load(tiled.bundle, "openvino")
+
+
+def test_it_outlives_its_folder_closes_and_refuses_a_forked_child(bundle):
+    encoder = Encoder.load(bundle, "openvino", cache_bytes=0)
+    before = encoder.encode(IMAGES)[0].embeddings
+    shutil.rmtree(bundle)
+    np.testing.assert_array_equal(encoder.encode(IMAGES)[0].embeddings, before)
+    if not (child := os.fork()):
+        try:
+            encoder.encode(IMAGES[2])
+        except VisionBridgeError as error:
+            os._exit(0 if "forked" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    encoder.close()
+    with pytest.raises(VisionBridgeError, match="closed"):
+        encoder.encode(IMAGES)
+
+
+def test_its_telemetry_is_never_imported(tiled, tmp_path):
+    (tmp_path / "openvino_telemetry.py").write_text("import os; os._exit(7)")  # it stands before the real one
+    script = "import sys; from visionbridge import Encoder; Encoder.load(sys.argv[1], 'openvino')"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    for code, status in (script, 0), ("import openvino", 7):
+        assert (
+            subprocess.run([sys.executable, "-c", code, tiled.bundle], env=environment, check=False).returncode
+            == status
+        )
