@@ -27,12 +27,6 @@ Files parse_files(const std::map<std::string, Json>& listed) {
   return files;
 }
 
-std::string listed_file(const Json& value, const Files& files) {
-  const std::string name = value.text();
-  if (!files.count(name)) invalid("there is no checksum for " + name + ", which " + value.path() + " names");
-  return name;
-}
-
 std::string nullable_text(Record& record, const std::string& name) {
   const auto value = record.nullable(name);
   return value ? value->text() : "";
@@ -78,9 +72,10 @@ Layout parse_layout(const Json& value) {
   return layout;
 }
 
-Text parse_text(const Json& value, const Files& files) {
+void read_text(const Json& value, Manifest& manifest) {
   Record record(value);
-  Text text;
+  const Files& files = manifest.files;
+  Text& text = manifest.text;
   text.tokenizer = listed_file(record["tokenizer"], files);
   text.placeholder = record["placeholder"].text();
   if (text.placeholder.empty()) invalid("the placeholder is empty");
@@ -96,8 +91,8 @@ Text parse_text(const Json& value, const Files& files) {
   if (const auto name = record.nullable("chat_template")) listed_file(*name, files);
   for (const auto& [role, token] : record.fields("special_tokens"))
     if (const std::string spelling = token.text(); role == "bos_token") text.first_token = spelling;
+  if (const auto video = record.nullable("video")) text.video = parse_video_layout(*video, manifest);
   record.finish();
-  return text;
 }
 
 Limit parse_limit(const Json& value) {
@@ -231,6 +226,12 @@ void check_against_rule(const Manifest& manifest) {
 
 }  // namespace
 
+std::string listed_file(const Json& value, const Files& files) {
+  const std::string name = value.text();
+  if (!files.count(name)) invalid("there is no checksum for " + name + ", which " + value.path() + " names");
+  return name;
+}
+
 Manifest parse_manifest(const std::string& source) {
   Record record(Json::parse(source));
   if (record["format"].text() != "visionbridge-bundle")
@@ -266,8 +267,12 @@ Manifest parse_manifest(const std::string& source) {
   std::unique_ptr<Rule> rule = parse_rule(geometry);
   rule->accept_output(manifest.embeddings_per_item);
   manifest.geometry = std::move(rule);
-  if (const Json text = record["text"]; !text.is_null()) manifest.text = parse_text(text, files);
+  if (const Json text = record["text"]; !text.is_null()) read_text(text, manifest);
   check_against_rule(manifest);
+  if (const auto video = record.nullable("video")) manifest.video = parse_video_settings(*video, manifest);
+  if (manifest.video.has_value() != manifest.text.video.has_value())
+    invalid("video and text.video must be given together");
+  manifest.no_video = nullable_text(record, "no_video");
 
   for (const auto& [precision, variant] : record["variants"].fields())
     manifest.variants[precision] = parse_variant(precision, variant, version, files);

@@ -1,6 +1,7 @@
 // The parts of bundle.json that the runtime uses. docs/bundle-format.md describes them.
 #pragma once
 
+#include "bundle/video.hpp"
 #include "geometry/rule.hpp"
 
 namespace vb {
@@ -18,6 +19,7 @@ struct Text {
   int64_t placeholder_id = -200;
   float embedding_scale = 1;
   Layout layout;
+  std::optional<VideoLayout> video;
 };
 
 enum Metric { mean_cosine, worst_cosine, norm_error, mean_relative_error, relative_error, kMetrics };
@@ -53,6 +55,8 @@ struct Manifest {
   std::string output, probes;
   std::shared_ptr<const Rule> geometry;
   Text text;
+  std::optional<VideoSettings> video;  // set exactly if `text.video` is
+  std::string no_video;                // why there is none, or empty in a bundle from before video
   std::map<std::string, Variant> variants;
   std::vector<Engine> engines;
   std::map<std::string, File> files;
@@ -61,5 +65,7 @@ struct Manifest {
 // Throws a Failure for another format or a projector alone, and std::exception with the cause for damage. It must
 // accept and refuse what Python does: tests/bundle/manifests.json holds both to the same cases.
 Manifest parse_manifest(const std::string& json);
+// The file name in this field, which must have a checksum.
+std::string listed_file(const Json& value, const std::map<std::string, File>& files);
 
 }  // namespace vb

@@ -15,27 +15,32 @@ class Area : public NativeRule {
         ratio_limit_(settings["ratio_limit"].positive()) {
     if (const auto window = settings.nullable("window")) window_ = window->positive(kLargestCount);
     if (const auto merge = settings.optional("merge")) merge->positive(kLargestCount);  // only Python uses it
+    if (const auto frames = settings.optional("frames")) frames_ = frames->positive(2);
+    whole_clip_ = settings.flag("whole_clip", false);
+    if (const auto cap = settings.nullable("cap")) cap_ = cap->positive(kLargestCeiling);
     require_square_tile();
   }
 
-  PreprocessingPlan plan(Size image) const override {
-    if (ratio(longer(image), shorter(image)) > ratio_limit_)
-      too_thin(image, "which takes proportions of up to " + std::to_string(ratio_limit_) + " to 1");
-    const int64_t side = tile.width;
-    auto both = [&](auto patches) { return Size{int64_t(patches(image.width)), int64_t(patches(image.height))}; };
-    Size grid = both([&](int64_t edge) { return std::nearbyint(ratio(edge, side)); });
-    if (grid.area() * side * side > most_) {
-      const double excess = std::sqrt(ratio(image.area(), most_));
-      grid = both([&](int64_t edge) { return std::max(std::floor(edge / excess / side), 1.0); });
-    } else if (grid.area() * side * side < least_) {
-      const double lack = std::sqrt(ratio(least_, image.area()));
-      grid = both([&](int64_t edge) { return std::ceil(edge * lack / side); });
+  PreprocessingPlan plan(Size image) const override { return bounded(image, most_, 1); }
+
+  PreprocessingPlan plan_frame(Size frame, int64_t frames) const override {
+    const int64_t floor = int64_t(double(least_) * 1.05), side = tile.width;
+    if (!whole_clip_)
+      return bounded(frame, cap_ ? std::max(std::min(most_, cap_ * frames_ / frames), floor) : most_, 1);
+    if (shorter(frame) < side) {
+      const double scale = ratio(side, shorter(frame));
+      frame = {int64_t(frame.width * scale), int64_t(frame.height * scale)};
     }
-    return stretched_to(grid.width, grid.height);
+    frames = std::max(frames, frames_);
+    const int64_t most = cap_ ? std::max(std::min(cap_, most_ / frames), floor) * frames : most_;
+    return bounded(frame, most, ceiling(frames, frames_) * frames_);
   }
+
+  int64_t frames_in_item() const override { return frames_; }
 
   std::vector<Tensor> graph_inputs() const override {
     std::vector<Tensor> inputs = NativeRule::graph_inputs();
+    if (frames_ > 1) inputs[0].shape[1] = "patches";
     if (!window_) return inputs;
     inputs.push_back({"members", "int32", {"windows", window_ * window_}});
     inputs.push_back({"slots", "int32", {"tokens"}});
@@ -63,8 +68,28 @@ class Area : public NativeRule {
   }
 
  private:
+  // The bounds hold for this many pictures together.
+  PreprocessingPlan bounded(Size image, int64_t most, int64_t pictures) const {
+    if (ratio(longer(image), shorter(image)) > ratio_limit_)
+      too_thin(image, "which takes proportions of up to " + std::to_string(ratio_limit_) + " to 1");
+    const int64_t side = tile.width;
+    auto both = [&](auto patches) { return Size{int64_t(patches(image.width)), int64_t(patches(image.height))}; };
+    Size grid = both([&](int64_t edge) { return std::nearbyint(ratio(edge, side)); });
+    if (pictures * grid.area() * side * side > most) {
+      const double excess = std::sqrt(ratio(pictures * image.area(), most));
+      grid = both([&](int64_t edge) { return std::max(std::floor(edge / excess / side), 1.0); });
+    } else if (pictures * grid.area() * side * side < least_) {
+      const double lack = std::sqrt(ratio(least_, pictures * image.area()));
+      grid = both([&](int64_t edge) { return std::ceil(edge * lack / side); });
+    }
+    return stretched_to(grid.width, grid.height);
+  }
+
   int64_t least_, most_, ratio_limit_;
   int64_t window_ = 0;  // the edge of an attention window in merged patches, or 0 if there are no windows
+  int64_t frames_ = 1;  // with 2, the graph also takes a pair: the first frame's merged patches, and then the second's
+  bool whole_clip_ = false;  // whether `least_` and `most_` bound all of a video's frames together
+  int64_t cap_ = 0;          // a further bound on a video's pixels, or 0 if there is none
 };
 
 }  // namespace vb

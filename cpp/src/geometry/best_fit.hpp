@@ -46,6 +46,8 @@ class BestFit : public TiledRule {
             unpadding(image, grid)};
   }
 
+  int64_t newline_embeddings() const override { return 1; }
+
   const Rule& among_others() const override {
     if (several_) return *several_;
     return *this;

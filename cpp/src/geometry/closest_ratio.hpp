@@ -31,6 +31,8 @@ class ClosestRatio : public TiledRule {
     return {{stretch(canvas), grid, Restart{0, 0, image}, stretch(tile), Cut{}}, grid};
   }
 
+  bool gives_one_item() const override { return most_ == 1; }
+
  private:
   int64_t fewest_, most_;
 };

@@ -51,6 +51,8 @@ class FixedSize : public TiledRule {
     return plan;
   }
 
+  bool gives_one_item() const override { return true; }
+
  private:
   int64_t shorter_edge_ = 0;  // 0 if the image is resized to `size_`
   Size size_;

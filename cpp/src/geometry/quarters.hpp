@@ -39,6 +39,8 @@ class Quarters : public NativeRule {
 
   void accept_output(int64_t embeddings_per_item) override { require_fixed_output(embeddings_per_item); }
 
+  bool gives_one_item() const override { return !split_; }
+
  private:
   int64_t shortest_edge_, longest_edge_;
   bool split_;

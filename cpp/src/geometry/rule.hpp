@@ -42,6 +42,14 @@ class Rule {
   virtual std::vector<Tensor> graph_inputs() const = 0;
   // The values of those tables for a picture with this grid of merged patches.
   virtual std::vector<Table> tables(Cut /*grid*/) const { return {}; }
+  // The steps for each frame of a clip that has this many.
+  virtual PreprocessingPlan plan_frame(Size frame, int64_t /*frames*/) const { return plan(frame); }
+  // True if an image of any size makes one tile or one picture, as a video's frame must.
+  virtual bool gives_one_item() const { return is_native(); }
+  // How many consecutive frames of a video the tower takes as one picture.
+  virtual int64_t frames_in_item() const { return 1; }
+  // How many of each tile's embeddings, at its end, are the model's newline and not a part of the image.
+  virtual int64_t newline_embeddings() const { return 0; }
   // The rule for an image that shares its prompt with other images.
   virtual const Rule& among_others() const { return *this; }
   // Called once, with the embeddings that the graph gives for each tile or picture, or with kDynamic if it gives one

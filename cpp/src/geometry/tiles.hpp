@@ -38,6 +38,8 @@ class Tiles : public TiledRule {
     return plan;
   }
 
+  bool gives_one_item() const override { return !split_; }
+
  private:
   int64_t longest_edge_ = 0;  // 0 if the image is not scaled first
   int64_t edge_limit_;

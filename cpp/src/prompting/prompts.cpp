@@ -1,33 +1,12 @@
 #include "prompting/prompts.hpp"
 
 #include "error.hpp"
+#include "strings.hpp"
 
 namespace vb {
 namespace {
 
 constexpr size_t kMostTokens = 1 << 24;
-
-std::string repeated(const std::string& text, size_t count, const std::string& between = "") {
-  std::string result;
-  for (size_t index = 0; index < count; ++index) result += index ? between + text : text;
-  return result;
-}
-
-std::vector<std::string> split(const std::string& text, const std::string& separator) {
-  std::vector<std::string> pieces;
-  size_t start = 0;
-  for (size_t at; !separator.empty() && (at = text.find(separator, start)) != std::string::npos;
-       start = at + separator.size())
-    pieces.push_back(text.substr(start, at - start));
-  pieces.push_back(text.substr(start));
-  return pieces;
-}
-
-std::string replaced(const std::string& text, const std::string& old_part, const std::string& new_part) {
-  std::string result;
-  for (const std::string& piece : split(text, old_part)) result += piece + new_part;
-  return result.substr(0, result.size() - new_part.size());
-}
 
 // What Python's `\s` matches, beyond ASCII too.
 bool starts_with_space(const std::string& text) {

@@ -230,8 +230,7 @@ class Manifest(Record, frozen=True, kw_only=True):
                 or layout.end.count("{row}") != self.geometry.newline_embeddings
             ):
                 raise ValueError("the video's layout does not have the geometry's frames or newline")
-            if layout.item.count("{rows}") != 1 or layout.marker == self.text.image_marker:
-                raise ValueError("the video's item must hold {rows} once, and its marker must not be an image's")
+            layout.check(self.text)
             if self.text.layout.place != "marker" or self.instruction:
                 raise ValueError("video needs a model whose embeddings go at a marker, and that reads no question")
 

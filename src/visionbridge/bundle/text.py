@@ -74,6 +74,17 @@ class VideoLayout(Record, frozen=True):
     chat_template: FileName | None = None
     """For messages that hold a video, if the usual template is not used for those."""
 
+    def check(self, text: "Text") -> None:
+        """Raise ValueError if the fields cannot make a sound prompt beside those for images."""
+        if self.item.count("{rows}") != 1:
+            raise ValueError("the video's item must hold {rows} once")
+        if self.marker in text.image_marker or text.image_marker in self.marker:
+            raise ValueError("neither the video's marker nor the image's may hold the other")
+        if self.wrapper and self.wrapper.count(self.marker) != 1:
+            raise ValueError("the video's wrapper must hold its marker once")
+        if (self.placeholder == text.placeholder) != (self.placeholder_id == text.placeholder_id):
+            raise ValueError("the video must share both the image's placeholder and its id, or neither")
+
 
 class Text(Record, frozen=True):
     tokenizer: FileName

@@ -1,5 +1,6 @@
 """The manifest's account of how a video becomes frames for the tower. How it enters a prompt is in bundle.text."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -38,8 +39,12 @@ class VideoSettings(Record, frozen=True):
     def check(self, image_rule: Geometry | None, embeddings_per_item: int | None) -> None:
         if image_rule is None or self.geometry.graph_inputs() != image_rule.graph_inputs():
             raise ValueError("the video's geometry does not give the graph's inputs")
+        if not self.geometry.gives_one_item:
+            raise ValueError("the video's geometry must give one item for a frame")
         self.geometry.check(embeddings_per_item)
         if self.sampling.fewest > self.sampling.most:
             raise ValueError("the video's fewest frames are more than its most")
-        if self.pooled_side and self.pooled_side**2 > (embeddings_per_item or 0):
-            raise ValueError("the video's pooled_side needs a larger, fixed number of embeddings")
+        if self.pooled_side:
+            places = (embeddings_per_item or 0) - image_rule.newline_embeddings
+            if self.geometry.is_native or math.isqrt(places) ** 2 != places or self.pooled_side**2 > places:
+                raise ValueError("the video's pooled_side needs tiles whose embeddings are a square at least as large")

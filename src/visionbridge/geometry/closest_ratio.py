@@ -37,6 +37,10 @@ class ClosestRatio(TiledRule, frozen=True, tag="closest_ratio"):
         canvas = stretch((columns * self.tile[0], rows * self.tile[1]), self.filter)
         return PreprocessingPlan(self.tile, (canvas, Cut(rows, columns), Restart(), *whole), (rows, columns))
 
+    @property
+    def gives_one_item(self) -> bool:
+        return self.most == 1
+
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
         for most in range(self.most - 1, 0, -1):
             yield replace(self, fewest=min(self.fewest, most), most=most)

@@ -54,6 +54,10 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
             steps.append(centred((x.kept, y.kept), self.tile, (0, 0, 0)))
         return PreprocessingPlan(self.tile, (*steps, Cut()))
 
+    @property
+    def gives_one_item(self) -> bool:
+        return True
+
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
         return iter(())
 

@@ -39,6 +39,10 @@ class Quarters(NativeRule, frozen=True, tag="quarters"):
             steps += [Restart(None if part == boxes[-1] else part), Resize(across, down, self.filter), cut]
         return PreprocessingPlan(self.tile, tuple(steps), (2, 2) if self.split else (0, 0), native=True)
 
+    @property
+    def gives_one_item(self) -> bool:
+        return not self.split
+
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
         yield replace(self, split=False)
 

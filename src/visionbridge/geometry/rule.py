@@ -73,6 +73,11 @@ class Rule(Record, frozen=True, tag_field="rule", metaclass=_AbstractStruct):
         return self.plan(width, height)
 
     @property
+    def gives_one_item(self) -> bool:
+        """Whether an image of any size makes one tile or one picture, as a video's frame must."""
+        return self.is_native
+
+    @property
     def frames_in_item(self) -> int:
         """How many consecutive frames of a video the tower takes as one picture."""
         return 1

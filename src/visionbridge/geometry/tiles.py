@@ -49,6 +49,10 @@ class Tiles(TiledRule, frozen=True, tag="tiles"):
             steps += [stretch((columns * side, rows * side), self.filter), Cut(rows, columns)]
         return PreprocessingPlan(self.tile, (*steps, stretch(self.tile, self.filter), Cut()), grid)
 
+    @property
+    def gives_one_item(self) -> bool:
+        return not self.split
+
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
         side, longest = self.tile[0], min(self.longest_edge or max(width, height), self.edge_limit)
         for across in range(math.ceil(longest / side) - 1, 0, -1):
