@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 
 from visionbridge.bundle.gates import compare_pixels, token_errors
@@ -50,7 +51,23 @@ def assert_same_images(encoder, files, options, features, request, answer):
         expected = make_tiles(image, options.plan(encoder.manifest, *image.size))
         pixels = np.fromfile(f"{request['out']}.pixels{index}", np.uint8).reshape(expected.shape)
         assert compare_pixels([(pixels, expected)]).failures == (), index
+    assert_same_rows(encoder, features, request["out"])
+
+
+def assert_same_rows(encoder, features, out):
     layers = [rows for f in features for rows in (f.embeddings, *(() if f.deepstack is None else f.deepstack))]
-    rows = np.fromfile(f"{request['out']}.rows", np.float32).reshape(-1, encoder.hidden_size)
+    rows = np.fromfile(f"{out}.rows", np.float32).reshape(-1, encoder.hidden_size)
     cosines, errors = token_errors(rows, np.concatenate(layers))
     assert cosines.mean() >= 0.9999 and errors.max() < 0.01
+
+
+def assert_same_embeddings(encoder, prompt, features, out):
+    slots, hidden = np.isin(prompt.input_ids[0], encoder.text.placeholder_ids), encoder.hidden_size
+    found = np.fromfile(f"{out}.embeddings", np.float32).reshape(-1, hidden)
+    np.testing.assert_allclose(found[slots], np.concatenate([image.embeddings for image in features]), atol=0.02)
+    assert (found[~slots] == 7).all()
+    deepstack = encoder.deepstack_rows(prompt, features, found[None])
+    np.testing.assert_allclose(np.fromfile(f"{out}.deepstack", np.float32), deepstack.ravel(), atol=0.02)
+    for name in "float16", "bfloat16":
+        halves = torch.frombuffer(bytearray(Path(f"{out}.{name}").read_bytes()), dtype=getattr(torch, name))
+        assert torch.equal(halves.reshape(-1, hidden)[slots], torch.from_numpy(found[slots]).to(halves.dtype))

@@ -5,18 +5,19 @@
 #include "encoding.hpp"
 #include "error.hpp"
 #include "media/decoding.hpp"
+#include "media/timestamps.hpp"
 #include "parallel.hpp"
 #include "prompting/prompts.hpp"
 
 struct vb_encoder {
   std::shared_ptr<const vb::Bundle> bundle;
   std::unique_ptr<vb::Backend> backend;
-  std::string passed_over, tokenizer;
+  std::string passed_over, tokenizer, video_template;
   size_t threads;
 };
 
 struct vb_batch {
-  vb::PreparedImages prepared;
+  vb::PreparedBatch prepared;
 };
 
 namespace {
@@ -53,6 +54,23 @@ void copy_out(const std::string& result, char* text, size_t capacity, size_t* ne
   std::memcpy(text, result.c_str(), *needed);
 }
 
+vb::Shapes of_images(const vb_shape* shapes, size_t count) {
+  vb::require_room("shapes", shapes, count, count);
+  vb::Shapes result;
+  for (size_t index = 0; index < count; ++index) result.push_back({shapes[index], 0, nullptr});
+  return result;
+}
+
+vb::Shapes of_media(const vb_media_shape* shapes, size_t count) {
+  vb::require_room("shapes", shapes, count, count);
+  return {shapes, shapes + count};
+}
+
+vb_batch* prepare(const vb_encoder& encoder, const vb_media* media, size_t count, const vb_prepare_options* options) {
+  return new vb_batch{
+      vb::prepare(encoder.bundle, media, count, options ? *options : vb_prepare_options{}, encoder.threads)};
+}
+
 vb_status encode(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
                  const vb::OnDevice* device) {
   return guarded({encoder, batch}, [&] {
@@ -81,6 +99,8 @@ vb_status vb_open(const char* bundle, const vb_options* options, vb_encoder** en
     opened->backend = vb::open_backend(*opened->bundle, wanted, opened->passed_over);
     if (const std::string& name = opened->bundle->manifest().text.tokenizer; !name.empty())
       opened->tokenizer = opened->bundle->checked(name).string();
+    if (const auto& video = opened->bundle->manifest().text.video; video && !video->chat_template.empty())
+      opened->video_template = opened->bundle->checked(video->chat_template).string();
     *encoder = opened.release();
   });
 }
@@ -119,8 +139,9 @@ vb_status vb_prepare(const vb_encoder* encoder, const vb_image* images, size_t c
   if (batch) *batch = nullptr;
   return guarded({encoder, batch}, [&] {
     vb::require_room("images", images, count, count);
-    *batch = new vb_batch{
-        vb::prepare(encoder->bundle, images, count, options ? *options : vb_prepare_options{}, encoder->threads)};
+    std::vector<vb_media> media;
+    for (size_t index = 0; index < count; ++index) media.push_back({false, images + index, 1, nullptr});
+    *batch = prepare(*encoder, media.data(), count, options);
   });
 }
 
@@ -136,9 +157,9 @@ vb_status vb_batch_shapes(const vb_batch* batch, const vb_shape** shapes, size_t
 
 vb_status vb_batch_pixels(const vb_batch* batch, size_t index, const uint8_t** pixels, size_t* size) {
   return guarded({batch, pixels, size}, [&] {
-    if (index >= batch->prepared.images.size()) vb::fail(VB_INVALID_ARGUMENT, "The batch has no image ", index, ".");
-    *pixels = batch->prepared.images[index].tiles.get();
-    *size = batch->prepared.images[index].size;
+    if (index >= batch->prepared.media.size()) vb::fail(VB_INVALID_ARGUMENT, "The batch has no image ", index, ".");
+    *pixels = batch->prepared.media[index].tiles.get();
+    *size = batch->prepared.media[index].size;
   });
 }
 
@@ -155,15 +176,15 @@ vb_status vb_encode_device(const vb_encoder* encoder, const vb_batch* batch, flo
 vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* shape, char* text, size_t capacity,
                               size_t* needed) {
   return guarded({encoder, shape, needed}, [&] {
-    copy_out(vb::placeholder_text(encoder->bundle->manifest().text, *shape), text, capacity, needed);
+    copy_out(vb::placeholder_text(encoder->bundle->manifest().text, {*shape, 0, nullptr}), text, capacity, needed);
   });
 }
 
 vb_status vb_expand_prompt(const vb_encoder* encoder, const char* prompt, const vb_shape* shapes, size_t count,
                            char* text, size_t capacity, size_t* needed) {
   return guarded({encoder, prompt, needed}, [&] {
-    vb::require_room("shapes", shapes, count, count);
-    copy_out(vb::expand_prompt(encoder->bundle->manifest().text, prompt, shapes, count), text, capacity, needed);
+    copy_out(vb::expand_prompt(encoder->bundle->manifest().text, prompt, of_images(shapes, count)), text, capacity,
+             needed);
   });
 }
 
@@ -173,5 +194,63 @@ vb_status vb_needs_special_tokens(const vb_encoder* encoder, const char* text, i
 }
 
 vb_status vb_stitch(const vb_encoder* encoder, const vb_stitch_arguments* arguments) {
-  return guarded({encoder, arguments}, [&] { vb::stitch(encoder->bundle->manifest(), *arguments); });
+  return guarded({encoder, arguments}, [&] {
+    vb::stitch(encoder->bundle->manifest(), *arguments, of_images(arguments->shapes, arguments->count));
+  });
+}
+
+vb_status vb_get_video_info(const vb_encoder* encoder, vb_video_info* info) {
+  return guarded({encoder, info}, [&] {
+    const vb::Manifest& manifest = encoder->bundle->manifest();
+    vb::require_video(manifest);
+    *info = {manifest.text.video->marker.c_str(), encoder->video_template.c_str(), manifest.text.video->placeholder_id,
+             size_t(vb::kMostFrames), size_t(manifest.video->most_tokens)};
+  });
+}
+
+vb_status vb_count_video_tokens(const vb_encoder* encoder, size_t width, size_t height, size_t frames,
+                                vb_shape* shape) {
+  return guarded({encoder, shape}, [&] {
+    vb::require_video(encoder->bundle->manifest());
+    vb::check_frame_count(frames);
+    *shape = vb::shape_of(vb::plan_clip(encoder->bundle->manifest(), vb::checked_size(width, height), frames));
+  });
+}
+
+vb_status vb_prepare_media(const vb_encoder* encoder, const vb_media* media, size_t count,
+                           const vb_prepare_options* options, vb_batch** batch) {
+  if (batch) *batch = nullptr;
+  return guarded({encoder, batch}, [&] {
+    vb::require_room("media", media, count, count);
+    *batch = prepare(*encoder, media, count, options);
+  });
+}
+
+vb_status vb_batch_media_shapes(const vb_batch* batch, const vb_media_shape** shapes, size_t* count, size_t* values) {
+  return guarded({batch, shapes, count, values}, [&] {
+    *shapes = batch->prepared.media_shapes.data();
+    *count = batch->prepared.media_shapes.size();
+    *values = batch->prepared.values;
+  });
+}
+
+vb_status vb_placeholder_text_media(const vb_encoder* encoder, const vb_media_shape* shape, char* text, size_t capacity,
+                                    size_t* needed) {
+  return guarded({encoder, shape, needed}, [&] {
+    copy_out(vb::placeholder_text(encoder->bundle->manifest().text, *shape), text, capacity, needed);
+  });
+}
+
+vb_status vb_expand_prompt_media(const vb_encoder* encoder, const char* prompt, const vb_media_shape* shapes,
+                                 size_t count, char* text, size_t capacity, size_t* needed) {
+  return guarded({encoder, prompt, needed}, [&] {
+    copy_out(vb::expand_prompt(encoder->bundle->manifest().text, prompt, of_media(shapes, count)), text, capacity,
+             needed);
+  });
+}
+
+vb_status vb_stitch_media(const vb_encoder* encoder, const vb_stitch_arguments* arguments,
+                          const vb_media_shape* shapes) {
+  return guarded({encoder, arguments},
+                 [&] { vb::stitch(encoder->bundle->manifest(), *arguments, of_media(shapes, arguments->count)); });
 }

@@ -2,25 +2,23 @@
 
 #include <cstring>
 #include <string_view>
+#include <tuple>
 #include <unordered_map>
 
 #include "error.hpp"
-#include "media/decoding.hpp"
-#include "media/tiling.hpp"
-#include "parallel.hpp"
 #include "postprocess.hpp"
 
 namespace vb {
 namespace {
 
-// A tile, or a whole picture as merged patches.
+// A tile, or a whole picture or pair of frames as merged patches.
 struct Item {
   std::string_view pixels;
   int64_t tokens;
   size_t offset;  // of its embeddings, among those of all items
 };
-// Rows and columns of merged patches, or zeros for a tile.
-using Grid = std::pair<int64_t, int64_t>;
+// Rows and columns of merged patches and the number of frames that have them, or zeros for a tile.
+using Grid = std::tuple<int64_t, int64_t, int64_t>;
 
 void require_finite(const float* embeddings, size_t values, const std::string& precision) {
   uint32_t bad = 0;
@@ -36,14 +34,14 @@ void require_finite(const float* embeddings, size_t values, const std::string& p
 
 // Runs items of one shape through the tower. Equal items are run once, and their embeddings copied. `device`, if any,
 // has the layout of `embeddings`.
-void run_group(const PreparedImages& prepared, const Backend& backend, Grid grid, const std::vector<Item>& items,
+void run_group(const PreparedBatch& prepared, const Backend& backend, Grid grid, const std::vector<Item>& items,
                float* embeddings, const OnDevice* device) {
   const Manifest& manifest = prepared.bundle->manifest();
   Shape shape{manifest.geometry->tile.height, manifest.geometry->tile.width, 3};
   std::vector<Table> tables = prepared.tables;
-  if (grid.first) {
-    shape.insert(shape.begin(), grid.first * grid.second);
-    for (Table& table : manifest.geometry->tables({grid.first, grid.second})) tables.push_back(std::move(table));
+  if (const auto [rows, columns, frames] = grid; frames) {
+    shape.insert(shape.begin(), frames * rows * columns);
+    for (Table& table : manifest.geometry->tables({rows, columns})) tables.push_back(std::move(table));
   }
   const size_t limit = backend.max_batch(shape), values = items[0].tokens * manifest.hidden_size;
   if (!limit)
@@ -99,72 +97,42 @@ void run_group(const PreparedImages& prepared, const Backend& backend, Grid grid
 
 }  // namespace
 
-vb_shape shape_of(const PreprocessingPlan& plan) {
-  return {size_t(plan.tokens), size_t(plan.grid.rows), size_t(plan.grid.columns)};
-}
-
-PreparedImages prepare(std::shared_ptr<const Bundle> bundle, const vb_image* images, size_t count,
-                       const vb_prepare_options& options, size_t threads) {
-  const Manifest& manifest = bundle->manifest();
-  PreparedImages prepared{bundle, std::vector<PreparedImage>(count), {}, {}};
-  if (const size_t longest = manifest.longest_instruction) {
-    const size_t length = options.instruction ? options.instruction_length : 0;
-    if (!length || length > longest)
-      fail(VB_INVALID_ARGUMENT, "This model's embeddings depend on the question. Pass 1 to ", longest,
-           " of its ids as the instruction.");
-    prepared.tables.push_back({"instruction", {int64_t(length)}, {options.instruction, options.instruction + length}});
-  }
-  parallel_for(count, threads, [&](size_t index) {
-    try {
-      const Picture picture = decode(images[index]);
-      PreparedImage& image = prepared.images[index];
-      image.plan = plan_image(manifest, picture.size, options.together && count > 1);
-      image.size = image.plan.tiles * manifest.geometry->tile.area() * 3;
-      image.tiles.reset(new uint8_t[image.size]);
-      make_tiles(picture, image.plan, *manifest.geometry, image.tiles.get(), std::clamp<size_t>(threads / count, 1, 8));
-    } catch (const Failure& failure) {
-      fail(failure.status, "Cannot read image ", index, ": ", failure.what());
-    }
-  });
-  for (const PreparedImage& image : prepared.images) {
-    prepared.shapes.push_back(shape_of(image.plan));
-    prepared.values += image.plan.tokens * (1 + manifest.deepstack) * manifest.hidden_size;
-  }
-  return prepared;
-}
-
-void encode(const PreparedImages& prepared, const Backend& backend, float* embeddings, const OnDevice* device) {
+void encode(const PreparedBatch& prepared, const Backend& backend, float* embeddings, const OnDevice* device) {
   const Manifest& manifest = prepared.bundle->manifest();
   const size_t tile_bytes = manifest.geometry->tile.area() * 3;
   std::map<Grid, std::vector<Item>> groups;
   std::vector<size_t> starts;
   size_t values = 0;
-  bool needs_postprocess = false;
-  for (const PreparedImage& image : prepared.images) {
+  bool in_place = true;
+  for (const PreparedMedia& media : prepared.media) {
+    const PreprocessingPlan& plan = media.plan;
     starts.push_back(values);
-    needs_postprocess |= image.plan.unpadding.has_value();
-    const char* pixels = reinterpret_cast<const char*>(image.tiles.get());
-    for (const Cut& cut : image.plan.native ? image.plan.cuts : std::vector<Cut>(image.plan.tiles)) {
-      const int64_t tiles = cut.rows * cut.columns, count = manifest.embeddings_per_item
-                                                                ? manifest.embeddings_per_item
-                                                                : tiles * (1 + manifest.deepstack);
-      groups[image.plan.native ? Grid{cut.rows, cut.columns} : Grid{}].push_back(
-          {{pixels, tiles * tile_bytes}, count, values});
-      pixels += tiles * tile_bytes;
+    in_place &= !needs_postprocess(manifest, plan);
+    const char* pixels = reinterpret_cast<const char*>(media.tiles.get());
+    const int64_t frames = plan.clip ? manifest.geometry->frames_in_item() : 1;
+    for (const Cut& cut : plan.clip     ? std::vector<Cut>(plan.clip->items, plan.cuts[0])
+                          : plan.native ? plan.cuts
+                                        : std::vector<Cut>(plan.tiles)) {
+      // A pair of frames has twice the pixels of one picture, and as many embeddings.
+      const int64_t tiles = cut.rows * cut.columns;
+      const int64_t count =
+          manifest.embeddings_per_item ? manifest.embeddings_per_item : tiles * (1 + manifest.deepstack);
+      groups[plan.native ? Grid{cut.rows, cut.columns, frames} : Grid{}].push_back(
+          {{pixels, frames * tiles * tile_bytes}, count, values});
+      pixels += frames * tiles * tile_bytes;
       values += count * manifest.hidden_size;
     }
   }
   if (device) backend.upload(nullptr, 0, *device);  // fails early if this backend cannot write to a GPU
   // Unless they need postprocessing, the items' embeddings are already in the caller's order, and are written in place.
-  std::vector<float> raw(needs_postprocess || !embeddings ? values : 0);
+  std::vector<float> raw(!in_place || !embeddings ? values : 0);
   for (const auto& [grid, items] : groups)
-    run_group(prepared, backend, grid, items, raw.empty() ? embeddings : raw.data(),
-              needs_postprocess ? nullptr : device);
-  if (!needs_postprocess) return;
+    run_group(prepared, backend, grid, items, raw.empty() ? embeddings : raw.data(), in_place ? device : nullptr);
+  if (in_place) return;
   std::vector<float> finished(embeddings ? 0 : prepared.values);
   float* target = embeddings ? embeddings : finished.data();
   for (size_t index = 0; index < starts.size(); ++index)
-    target = postprocess(prepared.images[index].plan, &raw[starts[index]], manifest.hidden_size, target);
+    target = postprocess(manifest, prepared.media[index].plan, &raw[starts[index]], target);
   if (device) backend.upload(finished.data(), finished.size(), *device);
 }
 

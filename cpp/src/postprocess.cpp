@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "bundle/manifest.hpp"
+
 namespace vb {
 namespace {
 
@@ -19,10 +21,50 @@ struct Between {
   float share;
 };
 
+// Writes the embedding at a place between four of those that `embedding_at` gives by row and column.
+template <class Lookup>
+float* interpolate(const Lookup& embedding_at, const Between& y, const Between& x, int64_t hidden, float* target) {
+  const float *a = embedding_at(y.before, x.before), *b = embedding_at(y.after, x.before);
+  const float *c = embedding_at(y.before, x.after), *d = embedding_at(y.after, x.after);
+  for (int64_t at = 0; at < hidden; ++at) *target++ = x.mix(y.mix(a[at], b[at]), y.mix(c[at], d[at]));
+  return target;
+}
+
+float* pool(const float* square, int64_t side, int64_t pooled_side, int64_t hidden, float* target) {
+  const auto embedding_at = [&](int64_t row, int64_t column) { return square + (row * side + column) * hidden; };
+  for (int64_t row = 0; row < pooled_side; ++row)
+    for (int64_t column = 0; column < pooled_side; ++column)
+      target = interpolate(embedding_at, {row, side, pooled_side}, {column, side, pooled_side}, hidden, target);
+  return target;
+}
+
+// Each DeepStack layer holds all the items in turn. Where each item ends in the model's newline, only the last keeps
+// it.
+float* join(const Manifest& manifest, const Clip& clip, const float* items, float* target) {
+  const int64_t hidden = manifest.hidden_size, layers = 1 + manifest.deepstack,
+                pooled_side = manifest.video->pooled_side;
+  const int64_t newline = manifest.geometry->newline_embeddings() * hidden, values = clip.places * hidden + newline;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    for (int64_t item = 0; item < clip.items; ++item) {
+      const float* own = items + (item * layers + layer) * values;
+      target = pooled_side ? pool(own, int64_t(std::sqrt(double(clip.places))), pooled_side, hidden, target)
+                           : std::copy_n(own, clip.places * hidden, target);
+    }
+  }
+  return std::copy_n(items + clip.items * layers * values - newline, newline, target);
+}
+
 }  // namespace
 
-float* postprocess(const PreprocessingPlan& plan, const float* tiles, int64_t hidden, float* target) {
-  if (!plan.unpadding) return std::copy_n(tiles, plan.tokens * hidden, target);
+bool needs_postprocess(const Manifest& manifest, const PreprocessingPlan& plan) {
+  if (!plan.clip) return plan.unpadding.has_value();
+  return manifest.deepstack || manifest.video->pooled_side || manifest.geometry->newline_embeddings();
+}
+
+float* postprocess(const Manifest& manifest, const PreprocessingPlan& plan, const float* tiles, float* target) {
+  const int64_t hidden = manifest.hidden_size;
+  if (plan.clip) return join(manifest, *plan.clip, tiles, target);
+  if (!plan.unpadding) return std::copy_n(tiles, plan.tokens * (1 + manifest.deepstack) * hidden, target);
   const Unpadding& kept = *plan.unpadding;
   const int64_t side = kept.side, places = side * side, tile_values = (places + 1) * hidden;
   auto embedding_at = [&](int64_t row, int64_t column) {
@@ -34,9 +76,7 @@ float* postprocess(const PreprocessingPlan& plan, const float* tiles, int64_t hi
     const Between y(row, plan.grid.rows * side - 2 * kept.top, kept.rows);
     for (int64_t column = 0; column < kept.columns; ++column) {
       const Between x(column, plan.grid.columns * side - 2 * kept.left, kept.columns);
-      const float *a = embedding_at(y.before, x.before), *b = embedding_at(y.after, x.before);
-      const float *c = embedding_at(y.before, x.after), *d = embedding_at(y.after, x.after);
-      for (int64_t at = 0; at < hidden; ++at) *target++ = x.mix(y.mix(a[at], b[at]), y.mix(c[at], d[at]));
+      target = interpolate(embedding_at, y, x, hidden, target);
     }
     target = std::copy_n(tiles + places * hidden, hidden, target);  // the newline's embedding
   }

@@ -2,6 +2,7 @@
 //   visionbridge-driver REQUESTS.json ANSWERS.json
 #include <fstream>
 #include <future>
+#include <list>
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <visionbridge/visionbridge.hpp>
@@ -11,6 +12,7 @@ namespace {
 using nlohmann::json;
 using visionbridge::check;
 using visionbridge::Encoder;
+using visionbridge::Media;
 
 json of(const vb_shape& shape) { return {shape.tokens, shape.grid_rows, shape.grid_columns}; }
 
@@ -45,12 +47,21 @@ struct Images {
   vb_prepare_options options{};
 };
 
-json stitched(const Encoder& encoder, const json& request, const visionbridge::Features& features,
-              const std::string& out) {
+template <class Features>
+json stitched(const Encoder& encoder, const json& request, const Features& features, const std::string& out) {
   const auto ids = request.at("ids").get<std::vector<int64_t>>();
   const size_t values = ids.size() * encoder.info().hidden_size;
   std::vector<float> embeddings(values, 7);
-  const visionbridge::Extras extras = encoder.stitch(ids, features, embeddings.data(), values);
+  visionbridge::Extras extras;
+  const vb_shape* image_shapes = nullptr;
+  std::vector<vb_media_shape> media_shapes;
+  if constexpr (std::is_same_v<Features, visionbridge::Features>) {
+    extras = encoder.stitch(ids, features, embeddings.data(), values);
+    image_shapes = features.shapes.data();
+  } else {
+    extras = encoder.stitch_media(ids, features, embeddings.data(), values);
+    for (const visionbridge::MediaShape& shape : features.shapes) media_shapes.push_back(shape.get());
+  }
   dump(out + ".embeddings", embeddings.data(), values);
   dump(out + ".deepstack", extras.deepstack.data(), extras.deepstack.size());
 
@@ -58,7 +69,7 @@ json stitched(const Encoder& encoder, const json& request, const visionbridge::F
   std::vector<uint16_t> halves(values);
   vb_stitch_arguments arguments{ids.data(),
                                 ids.size(),
-                                features.shapes.data(),
+                                image_shapes,
                                 features.shapes.size(),
                                 features.rows.data(),
                                 features.rows.size(),
@@ -71,16 +82,20 @@ json stitched(const Encoder& encoder, const json& request, const visionbridge::F
                                 spare.positions.size(),
                                 spare.token_types.data(),
                                 spare.token_types.size()};
+  const auto stitch = [&] {
+    return image_shapes ? vb_stitch(encoder.get(), &arguments)
+                        : vb_stitch_media(encoder.get(), &arguments, media_shapes.data());
+  };
   for (const auto& [dtype, name] : {std::pair(VB_FLOAT16, ".float16"), std::pair(VB_BFLOAT16, ".bfloat16")}) {
     arguments.dtype = dtype;
-    check(vb_stitch(encoder.get(), &arguments));
+    check(stitch());
     dump(out + name, halves.data(), values);
   }
   json statuses;
   for (size_t* size :
        {&arguments.rows_size, &arguments.embeddings_capacity, &arguments.positions_capacity, &arguments.count}) {
     --*size;
-    statuses.push_back(vb_stitch(encoder.get(), &arguments));
+    statuses.push_back(stitch());
     ++*size;
   }
   return {{"positions", extras.positions}, {"token_types", extras.token_types}, {"one short", statuses}};
@@ -106,6 +121,28 @@ json encode(const Encoder& encoder, const json& request) {
   answer["on device"] = vb_encode_device(encoder.get(), batch.get(), features.rows.data(), batch.values(), nullptr);
   if (request.contains("prompt")) {
     answer["expanded"] = encoder.expand_prompt(request["prompt"], features.shapes);
+    answer["needs_special_tokens"] = encoder.needs_special_tokens(answer["expanded"]);
+    answer["stitched"] = stitched(encoder, request, features, out);
+  }
+  return answer;
+}
+
+json encode_media(const Encoder& encoder, const json& request) {
+  std::list<Images> pictures;
+  std::vector<Media> media;
+  for (const json& entry : request.at("media")) {
+    const std::vector<vb_image>& list = pictures.emplace_back(entry).list;
+    media.push_back(entry.contains("timestamps") ? Media::video(list, entry["timestamps"]) : Media::image(list.at(0)));
+  }
+  const std::string out = request.at("out");
+  const vb_prepare_options options{request.value("together", false), nullptr, 0};
+  visionbridge::MediaFeatures features = encoder.encode_media(media, options);
+  dump(out + ".rows", features.rows.data(), features.rows.size());
+  json answer{{"on device", vb_encode_device(encoder.get(), encoder.prepare_media(media, options).get(),
+                                             features.rows.data(), features.rows.size(), nullptr)}};
+  for (const visionbridge::MediaShape& one : features.shapes) answer["shapes"].push_back(of(one.shape));
+  if (request.contains("prompt")) {
+    answer["expanded"] = encoder.expand_prompt_media(request["prompt"], features.shapes);
     answer["needs_special_tokens"] = encoder.needs_special_tokens(answer["expanded"]);
     answer["stitched"] = stitched(encoder, request, features, out);
   }
@@ -146,8 +183,20 @@ json session(const json& request) {
       return json{{"shape", of(shape)}, {"text", encoder.placeholder_text(shape)}};
     }));
   }
+  answer["video"] = attempt([&] {
+    const vb_video_info video = encoder.video_info();
+    return json{video.marker, video.placeholder_id, video.chat_template};
+  });
+  for (const json& clip : request.value("clips", json::array())) {
+    answer["clips"].push_back(attempt([&] {
+      const std::vector<double> times = clip.at("timestamps");
+      const vb_shape shape = encoder.count_video_tokens(clip.at("size").at(0), clip.at("size").at(1), times.size());
+      return json{{"tokens", shape.tokens}, {"text", encoder.placeholder_text_media({shape, times})}};
+    }));
+  }
   for (const json& one : request.value("encode", json::array()))
-    answer["encode"].push_back(attempt([&] { return encode(encoder, one); }));
+    answer["encode"].push_back(
+        attempt([&] { return one.contains("media") ? encode_media(encoder, one) : encode(encoder, one); }));
   if (request.contains("race")) answer["race"] = race(encoder, request["race"]);
   return answer;
 }

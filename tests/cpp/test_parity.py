@@ -4,8 +4,15 @@ import io
 from pathlib import Path
 
 import numpy as np
-import torch
-from native import BAD_IMAGE, INVALID_ARGUMENT, TOO_SMALL, UNAVAILABLE, assert_same_images, request_for
+from native import (
+    BAD_IMAGE,
+    INVALID_ARGUMENT,
+    TOO_SMALL,
+    UNAVAILABLE,
+    assert_same_embeddings,
+    assert_same_images,
+    request_for,
+)
 from parts import save_encoder
 from PIL import Image, PngImagePlugin
 from support import encoded, pictures, with_orientation
@@ -63,18 +70,6 @@ def test_every_family(family, drive, tmp_path):
         if encoder.text.layout.place != "cross_attention":
             assert stitched["one short"] == [TOO_SMALL] * 3 + [INVALID_ARGUMENT]
             assert_same_embeddings(encoder, prompt, features, request["out"])
-
-
-def assert_same_embeddings(encoder, prompt, features, out):
-    slots, hidden = prompt.input_ids[0] == encoder.text.placeholder_id, encoder.hidden_size
-    found = np.fromfile(f"{out}.embeddings", np.float32).reshape(-1, hidden)
-    np.testing.assert_allclose(found[slots], np.concatenate([image.embeddings for image in features]), atol=0.02)
-    assert (found[~slots] == 7).all()
-    deepstack = encoder.deepstack_rows(prompt, features, found[None])
-    np.testing.assert_allclose(np.fromfile(f"{out}.deepstack", np.float32), deepstack.ravel(), atol=0.02)
-    for name in "float16", "bfloat16":
-        halves = torch.frombuffer(bytearray(Path(f"{out}.{name}").read_bytes()), dtype=getattr(torch, name))
-        assert torch.equal(halves.reshape(-1, hidden)[slots], torch.from_numpy(found[slots]).to(halves.dtype))
 
 
 def test_the_decoding_policy_is_pythons(exported, drive, tmp_path):

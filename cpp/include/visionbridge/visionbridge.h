@@ -168,6 +168,56 @@ typedef struct vb_stitch_arguments {
  */
 VB_API vb_status vb_stitch(const vb_encoder* encoder, const vb_stitch_arguments* arguments);
 
+/* Video. The functions with `media` in their names take images and videos in any order, and otherwise do as those
+ * above. Their batch goes to vb_batch_shapes, vb_batch_pixels, vb_encode and vb_encode_device as any other does. A
+ * video's embeddings are laid out as one image's. Given a video, each fails with VB_UNAVAILABLE if the bundle takes
+ * none. */
+
+/* The strings last as long as the encoder. */
+typedef struct vb_video_info {
+  const char* marker;        /* What stands for a video in a chat template's text. */
+  const char* chat_template; /* The path of the template for messages that hold a video, or "" for the usual one. */
+  int64_t placeholder_id;    /* It may be the image's. */
+  size_t most_frames;
+  size_t most_tokens; /* A video with more is refused. 0 if there is no such bound. */
+} vb_video_info;
+
+VB_API vb_status vb_get_video_info(const vb_encoder* encoder, vb_video_info* info);
+
+/* One image, or a video's frames, which must have one size. Every frame is used. */
+typedef struct vb_media {
+  int32_t is_video;
+  const vb_image* images;
+  size_t count; /* 1 for an image. */
+  /* Null for an image. For a video, the second of the recording at which each frame is shown. They must rise, from 0 or
+   * more to under 24 hours. */
+  const double* timestamps;
+} vb_media;
+
+/* All that a prompt needs to know of one image or video. */
+typedef struct vb_media_shape {
+  vb_shape shape; /* A video's tokens are those of all its frames, and its grid is that of one. */
+  size_t frames;  /* 0 for an image. */
+  const double* timestamps;
+} vb_media_shape;
+
+/* The shape of a video with this many frames of this size, without running anything. */
+VB_API vb_status vb_count_video_tokens(const vb_encoder* encoder, size_t width, size_t height, size_t frames,
+                                       vb_shape* shape);
+VB_API vb_status vb_prepare_media(const vb_encoder* encoder, const vb_media* media, size_t count,
+                                  const vb_prepare_options* options, vb_batch** batch);
+/* The batch owns the shapes and their timestamps. */
+VB_API vb_status vb_batch_media_shapes(const vb_batch* batch, const vb_media_shape** shapes, size_t* count,
+                                       size_t* values);
+VB_API vb_status vb_placeholder_text_media(const vb_encoder* encoder, const vb_media_shape* shape, char* text,
+                                           size_t capacity, size_t* needed);
+VB_API vb_status vb_expand_prompt_media(const vb_encoder* encoder, const char* prompt, const vb_media_shape* shapes,
+                                        size_t count, char* text, size_t capacity, size_t* needed);
+/* It reads arguments->count of `shapes`, and ignores arguments->shapes. A video's token type is 2, or 1 if it has the
+ * image's placeholder. */
+VB_API vb_status vb_stitch_media(const vb_encoder* encoder, const vb_stitch_arguments* arguments,
+                                 const vb_media_shape* shapes);
+
 #ifdef __cplusplus
 }
 #endif

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "visionbridge/visionbridge.h"
@@ -28,11 +29,48 @@ inline vb_image rgb_pixels(const uint8_t* pixels, size_t width, size_t height) {
   return {pixels, width * height * 3, width, height, 0};
 }
 
+// An image or a video. It does not copy their pixels.
+class Media {
+ public:
+  static Media image(const vb_image& image) { return Media(false, {image}, {}); }
+  static Media video(std::vector<vb_image> frames, std::vector<double> timestamps) {
+    if (frames.size() != timestamps.size())
+      throw Error(VB_INVALID_ARGUMENT, ("The video has " + std::to_string(frames.size()) + " frames and " +
+                                        std::to_string(timestamps.size()) + " timestamps.")
+                                           .c_str());
+    return Media(true, std::move(frames), std::move(timestamps));
+  }
+  vb_media get() const { return {is_video_, images_.data(), images_.size(), is_video_ ? timestamps_.data() : nullptr}; }
+
+ private:
+  Media(bool is_video, std::vector<vb_image> images, std::vector<double> timestamps)
+      : is_video_(is_video), images_(std::move(images)), timestamps_(std::move(timestamps)) {}
+  bool is_video_;
+  std::vector<vb_image> images_;
+  std::vector<double> timestamps_;
+};
+
+struct MediaShape {
+  vb_shape shape;
+  std::vector<double> timestamps;  // empty for an image
+  vb_media_shape get() const { return {shape, timestamps.size(), timestamps.data()}; }
+};
+
 class Batch {
  public:
   const std::vector<vb_shape>& shapes() const { return shapes_; }
   size_t values() const { return values_; }
   const vb_batch* get() const { return handle_.get(); }
+
+  std::vector<MediaShape> media_shapes() const {
+    const vb_media_shape* shapes = nullptr;
+    size_t count = 0, values = 0;
+    check(vb_batch_media_shapes(get(), &shapes, &count, &values));
+    std::vector<MediaShape> copies;
+    for (const vb_media_shape* one = shapes; one < shapes + count; ++one)
+      copies.push_back({one->shape, {one->timestamps, one->timestamps + one->frames}});
+    return copies;
+  }
 
  private:
   friend class Encoder;
@@ -50,6 +88,11 @@ class Batch {
 struct Features {
   std::vector<vb_shape> shapes;
   std::vector<float> rows;  // the images' embeddings, one image after another
+};
+
+struct MediaFeatures {
+  std::vector<MediaShape> shapes;
+  std::vector<float> rows;  // the embeddings, one image or video after another
 };
 
 // What an LLM needs beside its embeddings.
@@ -115,14 +158,66 @@ class Encoder {
 
   // `embeddings`, [ids, hidden_size], already holds the text's.
   Extras stitch(const std::vector<int64_t>& ids, const Features& features, float* embeddings, size_t capacity) const {
+    std::vector<vb_media_shape> shapes;
+    for (const vb_shape& shape : features.shapes) shapes.push_back({shape, 0, nullptr});
+    return stitched(ids, shapes, features.rows, embeddings, capacity);
+  }
+
+  // The calls for video have names of their own, since an overload would make a braced argument ambiguous.
+
+  vb_video_info video_info() const {
+    vb_video_info info{};
+    check(vb_get_video_info(get(), &info));
+    return info;
+  }
+
+  vb_shape count_video_tokens(size_t width, size_t height, size_t frames) const {
+    vb_shape shape{};
+    check(vb_count_video_tokens(get(), width, height, frames, &shape));
+    return shape;
+  }
+
+  Batch prepare_media(const std::vector<Media>& media, const vb_prepare_options& options = {}) const {
+    vb_batch* batch = nullptr;
+    check(vb_prepare_media(get(), views_of<vb_media>(media).data(), media.size(), &options, &batch));
+    return Batch(batch);
+  }
+
+  MediaFeatures encode_media(const std::vector<Media>& media, const vb_prepare_options& options = {}) const {
+    Batch batch = prepare_media(media, options);
+    MediaFeatures features{batch.media_shapes(), std::vector<float>(batch.values())};
+    encode(batch, features.rows.data(), features.rows.size());
+    return features;
+  }
+
+  std::string placeholder_text_media(const MediaShape& shape) const {
+    const vb_media_shape view = shape.get();
+    return text_of([&](auto... buffer) { return vb_placeholder_text_media(get(), &view, buffer...); });
+  }
+
+  std::string expand_prompt_media(const std::string& prompt, const std::vector<MediaShape>& shapes) const {
+    const auto views = views_of<vb_media_shape>(shapes);
+    return text_of([&](auto... buffer) {
+      return vb_expand_prompt_media(get(), prompt.c_str(), views.data(), views.size(), buffer...);
+    });
+  }
+
+  Extras stitch_media(const std::vector<int64_t>& ids, const MediaFeatures& features, float* embeddings,
+                      size_t capacity) const {
+    return stitched(ids, views_of<vb_media_shape>(features.shapes), features.rows, embeddings, capacity);
+  }
+
+ private:
+  Extras stitched(const std::vector<int64_t>& ids, const std::vector<vb_media_shape>& shapes,
+                  const std::vector<float>& rows, float* embeddings, size_t capacity) const {
     Extras extras{std::vector<int64_t>(info_.position_axes * ids.size()), std::vector<int64_t>(ids.size()),
                   std::vector<float>(info_.deepstack * ids.size() * info_.hidden_size)};
     const vb_stitch_arguments arguments{ids.data(),
                                         ids.size(),
-                                        features.shapes.data(),
-                                        features.shapes.size(),
-                                        features.rows.data(),
-                                        features.rows.size(),
+                                        nullptr,
+                                        shapes.size(),
+                                        rows.data(),
+                                        rows.size(),
                                         VB_FLOAT32,
                                         embeddings,
                                         capacity,
@@ -132,11 +227,17 @@ class Encoder {
                                         extras.positions.size(),
                                         extras.token_types.data(),
                                         extras.token_types.size()};
-    check(vb_stitch(get(), &arguments));
+    check(vb_stitch_media(get(), &arguments, shapes.data()));
     return extras;
   }
 
- private:
+  template <class View, class Owner>
+  static std::vector<View> views_of(const std::vector<Owner>& owners) {
+    std::vector<View> views;
+    for (const Owner& owner : owners) views.push_back(owner.get());
+    return views;
+  }
+
   template <class Write>
   static std::string text_of(Write write) {
     size_t needed = 0;

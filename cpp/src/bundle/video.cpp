@@ -1,6 +1,7 @@
 #include "bundle/video.hpp"
 
 #include "bundle/manifest.hpp"
+#include "error.hpp"
 #include "strings.hpp"
 
 namespace vb {
@@ -89,6 +90,13 @@ VideoSettings parse_video_settings(const Json& value, const Manifest& manifest) 
   }
   video.geometry = std::move(rule);
   return video;
+}
+
+void require_video(const Manifest& manifest) {
+  if (manifest.video) return;
+  fail(VB_UNAVAILABLE, "This bundle takes no video. ",
+       manifest.no_video.empty() ? "If its model does, export it again: this bundle is from before video."
+                                 : manifest.no_video);
 }
 
 }  // namespace vb

@@ -31,4 +31,7 @@ struct VideoSettings {
 VideoLayout parse_video_layout(const Json& value, const Manifest& manifest);
 VideoSettings parse_video_settings(const Json& value, const Manifest& manifest);
 
+// Throws VB_UNAVAILABLE, with the manifest's reason, if the bundle takes no video.
+void require_video(const Manifest& manifest);
+
 }  // namespace vb

@@ -43,13 +43,12 @@ void check_sizes(const PreprocessingPlan& plan, Size image) {
   }
 }
 
-}  // namespace
-
-PreprocessingPlan plan_image(const Manifest& manifest, Size image, bool among_others) {
+// Checks the plan that `make` gives, and counts its tiles and tokens.
+template <class Make>
+PreprocessingPlan completed(const Manifest& manifest, Size image, const Make& make) {
   const int64_t per_item = manifest.embeddings_per_item;
   if (longer(image) > kLongestEdge) too_long(image, "an edge may have up to 4,000,000 pixels");
-  const Rule& rule = among_others ? manifest.geometry->among_others() : *manifest.geometry;
-  PreprocessingPlan plan = rule.plan(image);
+  PreprocessingPlan plan = make();
   check_sizes(plan, image);
   for (const auto& step : plan.steps) {
     if (const Cut* cut = std::get_if<Cut>(&step)) {
@@ -67,6 +66,26 @@ PreprocessingPlan plan_image(const Manifest& manifest, Size image, bool among_ot
     plan.tokens = plan.tiles;
   else
     plan.tokens = per_item * (plan.native ? int64_t(plan.cuts.size()) : plan.tiles);
+  return plan;
+}
+
+}  // namespace
+
+PreprocessingPlan plan_image(const Manifest& manifest, Size image, bool among_others) {
+  const Rule& rule = among_others ? manifest.geometry->among_others() : *manifest.geometry;
+  return completed(manifest, image, [&] { return rule.plan(image); });
+}
+
+PreprocessingPlan plan_clip(const Manifest& manifest, Size frame, int64_t frames) {
+  const VideoSettings& video = *manifest.video;
+  PreprocessingPlan plan = completed(manifest, frame, [&] { return video.geometry->plan_frame(frame, frames); });
+  const int64_t newlines = manifest.geometry->newline_embeddings();
+  const Clip& clip =
+      plan.clip.emplace(Clip{ceiling(frames, manifest.geometry->frames_in_item()), plan.tokens - newlines});
+  plan.tokens = clip.items * (video.pooled_side ? video.pooled_side * video.pooled_side : clip.places) + newlines;
+  if (video.most_tokens && plan.tokens > video.most_tokens)
+    fail(VB_BAD_IMAGE, frames, " frames of ", frame.width, " x ", frame.height, " have ", plan.tokens,
+         " tokens in this model, and a clip may have ", video.most_tokens, ". Make them smaller, or take fewer.");
   return plan;
 }
 

@@ -42,6 +42,12 @@ struct Unpadding {
   int64_t rows, columns;  // what the rest is resampled to
 };
 
+// How a video's items, which are its frames or pairs of them, make its embeddings.
+struct Clip {
+  int64_t items;
+  int64_t places;  // the embeddings that the tower gives for one item, without any newline or DeepStack layers
+};
+
 struct PreprocessingPlan {
   std::vector<std::variant<Resize, Pad, Cut, Restart>> steps;
   Cut grid{0, 0};       // as in vb_shape
@@ -50,9 +56,13 @@ struct PreprocessingPlan {
   // plan_image works these out from the steps.
   std::vector<Cut> cuts{};
   int64_t tiles = 0, tokens = 0;
+  // If set, `tokens` is a whole video's, and the rest is for each of its frames.
+  std::optional<Clip> clip{};
 };
 
 // The plan of the manifest's rule for an upright image. Throws if following it would take too much memory.
 PreprocessingPlan plan_image(const Manifest& manifest, Size image, bool among_others);
+// The same for a video of this many frames, in a bundle that takes one. Throws if it has more than `most_tokens`.
+PreprocessingPlan plan_clip(const Manifest& manifest, Size frame, int64_t frames);
 
 }  // namespace vb

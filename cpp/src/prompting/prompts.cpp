@@ -1,6 +1,8 @@
 #include "prompting/prompts.hpp"
 
 #include "error.hpp"
+#include "media/timestamps.hpp"
+#include "prompting/video.hpp"
 #include "strings.hpp"
 
 namespace vb {
@@ -21,7 +23,6 @@ bool starts_with_space(const std::string& text) {
 }
 
 std::string image_text(const Text& text, const vb_shape& shape) {
-  check_shape(shape);
   const Layout& layout = text.layout;
   if (!layout.tile || !shape.grid_rows) {
     const std::string placeholders =
@@ -40,6 +41,25 @@ std::string image_text(const Text& text, const vb_shape& shape) {
                   repeated(text.placeholder, shape.tokens / (shape.grid_rows * shape.grid_columns + 1)));
 }
 
+std::string media_text(const Text& text, const vb_media_shape& media) {
+  check_shape(text, media);
+  return media.frames ? video_text(*text.video, media) : image_text(text, media.shape);
+}
+
+// The pieces of text around the markers. `are_videos` gets each marker's kind.
+std::vector<std::string> split_at_markers(const Text& text, const std::string& prompt, std::vector<bool>& are_videos) {
+  const std::string marker = text.video ? text.video->marker : "", wrapper = text.video ? text.video->wrapper : "";
+  std::vector<std::string> pieces;
+  for (const std::string& between_images : split(replaced(prompt, wrapper, marker), text.marker)) {
+    const size_t first = pieces.size();
+    for (const std::string& piece : split(between_images, marker)) {
+      if (!pieces.empty()) are_videos.push_back(pieces.size() > first);
+      pieces.push_back(piece);
+    }
+  }
+  return pieces;
+}
+
 void require_tokenizer(const Text& text) {
   if (text.tokenizer.empty()) fail(VB_UNAVAILABLE, "This bundle has no tokenizer. Export it with one.");
 }
@@ -54,31 +74,45 @@ bool needs_special_tokens(const Text& text, const std::string& expanded) {
   return text.layout.start.empty() && text.layout.after_images.empty() && !has_first_token(text, expanded);
 }
 
-void check_shape(const vb_shape& shape) {
-  if (!shape.tokens || shape.tokens > kMostTokens || shape.grid_rows > kMostTokens ||
-      shape.grid_columns > kMostTokens || shape.grid_rows * shape.grid_columns > kMostTokens)
-    fail(VB_INVALID_ARGUMENT, "A shape must be one that vb_count_tokens or vb_batch_shapes gave.");
+void check_shape(const Text& text, const vb_media_shape& media) {
+  const vb_shape& shape = media.shape;
+  bool sound = shape.tokens && shape.tokens <= kMostTokens && shape.grid_rows <= kMostTokens &&
+               shape.grid_columns <= kMostTokens && shape.grid_rows * shape.grid_columns <= kMostTokens;
+  if (media.frames) {
+    if (!text.video) fail(VB_UNAVAILABLE, "This shape is a video's, and this bundle takes none.");
+    check_timestamps(media.timestamps, media.frames);
+    const size_t newlines = text.video->newlines;
+    sound &= shape.tokens > newlines && (shape.tokens - newlines) % item_count(*text.video, media) == 0;
+  }
+  if (!sound) fail(VB_INVALID_ARGUMENT, "A shape must be one that this encoder counted, or gave for a batch.");
 }
 
-std::string placeholder_text(const Text& text, const vb_shape& shape) {
+std::string placeholder_text(const Text& text, const vb_media_shape& media) {
   require_tokenizer(text);
-  return replaced(image_text(text, shape), text.layout.fence + text.layout.fence, text.layout.fence);
+  return replaced(media_text(text, media), text.layout.fence + text.layout.fence, text.layout.fence);
 }
 
-std::string expand_prompt(const Text& text, const std::string& prompt, const vb_shape* shapes, size_t count) {
+std::string expand_prompt(const Text& text, const std::string& prompt, const Shapes& shapes) {
   require_tokenizer(text);
   const Layout& layout = text.layout;
   if (layout.place == "front") return replaced(prompt, text.marker, "");
-  std::vector<std::string> pieces = split(prompt, text.marker);
-  if (pieces.size() != count + 1)
-    fail(VB_INVALID_ARGUMENT, "The text has ", pieces.size() - 1, " ", text.marker, " placeholders, but ", count,
-         " images were given.");
+  const size_t count = shapes.size();
+  std::vector<bool> are_videos;
+  std::vector<std::string> pieces = split_at_markers(text, prompt, are_videos);
+  if (are_videos.size() != count)
+    fail(VB_INVALID_ARGUMENT, "The text has ", are_videos.size(), " ", text.marker,
+         text.video ? " or " + text.video->marker : "", " placeholders, but ", count,
+         text.video ? " images or videos" : " images", " were given.");
+  for (size_t index = 0; index < count; ++index)
+    if (are_videos[index] != (shapes[index].frames > 0))
+      fail(VB_INVALID_ARGUMENT, "Marker ", index, " is for ", are_videos[index] ? "videos" : "images",
+           ", and was given the other kind of shape.");
   std::string result = has_first_token(text, prompt) ? "" : layout.start;
   for (size_t index = 0; index <= count; ++index) {
     std::string& piece = pieces[index];
     if (layout.spacing == "trimmed")
       piece.erase(piece.find_last_not_of(' ') + 1).erase(0, piece.find_first_not_of(' '));
-    result += index < count ? piece + image_text(text, shapes[index]) : layout.after_images + piece + layout.end;
+    result += index < count ? piece + media_text(text, shapes[index]) : layout.after_images + piece + layout.end;
   }
   result = replaced(result, layout.fence + layout.fence, layout.fence);
   if (layout.spacing != "after_fence") return result;

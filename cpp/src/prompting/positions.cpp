@@ -1,0 +1,51 @@
+// The positions of a prompt's tokens: one axis, or M-RoPE's time, row and column.
+#include "prompting/prompts.hpp"
+#include "prompting/video.hpp"
+
+namespace vb {
+namespace {
+
+// How far time moves from one item of a video to the next. It is in float32, as the model rounds it.
+float time_step(const VideoLayout& layout, const vb_media_shape& video) {
+  if (layout.time != "seconds") return 1;
+  const size_t last = video.frames - 1;
+  const double rate = last ? double(last) / (video.timestamps[last] - video.timestamps[0]) : 1;
+  return float(layout.positions_per_second) * float(double(layout.frames) / rate);
+}
+
+}  // namespace
+
+void write_positions(const Text& text, const Shapes& shapes, const std::vector<size_t>& slots, size_t length,
+                     int64_t* positions) {
+  int64_t position = text.layout.first_position;
+  if (text.layout.positions == "flat") {
+    for (size_t at = 0; at < length; ++at) positions[at] = position++;
+    return;
+  }
+  size_t at = 0;
+  const auto write = [&](int64_t time, int64_t row, int64_t column) {
+    positions[at] = position + time;
+    positions[length + at] = position + row;
+    positions[2 * length + at++] = position + column;
+  };
+  const auto write_text_up_to = [&](size_t end) {
+    for (; at < end; ++position) write(0, 0, 0);
+  };
+  // A span is an image, a video, or an item that is placed as an image is. All of its embeddings start from one
+  // position, and the text goes on after its longest axis.
+  const size_t* slot = slots.data();
+  for (const vb_media_shape& media : shapes) {
+    const auto [tokens, rows, columns] = media.shape;
+    const size_t per_item = rows * columns, span = media.frames && text.video->time != "separate" ? tokens : per_item;
+    const float step = media.frames ? time_step(*text.video, media) : 0;
+    for (size_t token = 0; token < tokens; ++token) {
+      write_text_up_to(*slot++);
+      const auto time = int64_t(float(token % span / per_item) * step);
+      write(time, token % per_item / columns, token % columns);
+      if ((token + 1) % span == 0) position += std::max({int64_t(rows), int64_t(columns), time + 1});
+    }
+  }
+  write_text_up_to(length);
+}
+
+}  // namespace vb

@@ -1,0 +1,17 @@
+// The text that replaces a video's marker, with its frames' times and numbers.
+#pragma once
+
+#include "bundle/video.hpp"
+#include "visionbridge/visionbridge.h"
+
+namespace vb {
+
+// How many frames, or pairs of frames, the video has.
+inline size_t item_count(const VideoLayout& layout, const vb_media_shape& video) {
+  return ceiling(video.frames, layout.frames);
+}
+
+// The shape must have passed check_shape.
+std::string video_text(const VideoLayout& layout, const vb_media_shape& video);
+
+}  // namespace vb
