@@ -8,12 +8,16 @@ from visionbridge.cli.options import (
     Backend,
     BundlePath,
     Device,
+    End,
+    Fps,
+    Frames,
     Json,
     Llm,
     MaxNewTokens,
     Model,
     ProcessorFrom,
     Projector,
+    Start,
     Threads,
     TrustRemoteCode,
     VisionEncoder,
@@ -26,7 +30,8 @@ from visionbridge.progress import showing
 def verify(
     bundle: BundlePath,
     images: Annotated[
-        list[Path] | None, Option(metavar="DIR", help="A folder or a file. Repeatable. By default, synthetic ones.")
+        list[Path] | None,
+        Option(metavar="DIR", help="A folder, an image or a video. Repeatable. By default, synthetic ones."),
     ] = None,
     answers: Annotated[bool, Option("--answers", help="Compare the language model's answers too.")] = False,
     question: Annotated[list[str] | None, Option(metavar="TEXT", help="What --answers asks. Repeatable.")] = None,
@@ -36,7 +41,13 @@ def verify(
     precision: Annotated[
         str, Option(metavar="LIST", help="auto, all, or any of fp32, fp16, bf16, int8, fp8.")
     ] = "auto",
-    all_tiles: Annotated[bool, Option("--all-tiles", help="Compare every tile, not three of each image.")] = False,
+    all_tiles: Annotated[
+        bool, Option("--all-tiles", help="Compare every tile and frame, not three of each file.")
+    ] = False,
+    fps: Fps = None,
+    frames: Frames = None,
+    start: Start = None,
+    end: End = None,
     probes_only: Annotated[bool, Option("--probes-only", help="Check only the embeddings in the bundle.")] = False,
     model: Model = None,
     llm: Llm = None,
@@ -72,6 +83,10 @@ def verify(
             questions=question or QUESTIONS,
             max_new_tokens=max_new_tokens,
             all_tiles=all_tiles,
+            fps=fps,
+            frames=frames,
+            start=start,
+            end=end,
             probes_only=probes_only,
             page=report,
             device=device,
@@ -83,7 +98,8 @@ def verify(
         print_table(found.facts())
         print()
         for variant in found.variants:
-            print(f"{variant.precision}: {variant.description}, {len(variant.images)} images")
+            videos = f", {len(variant.videos)} video{'s' * (len(variant.videos) > 1)}" * bool(variant.videos)
+            print(f"{variant.precision}: {variant.description}, {len(variant.images)} images{videos}")
             print_gates(variant.gates)
             print(f"{variant.fault}\n" if variant.fault else "")
         print(*found.notes, "Passed." if found.passed else "Failed.", sep="\n")

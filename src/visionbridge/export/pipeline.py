@@ -19,7 +19,7 @@ from visionbridge.export.checks.answers import LlmLoader
 from visionbridge.export.checks.host_gates import host_gates
 from visionbridge.export.checks.layer_probes import find_layer_probes, matching_layer_probes
 from visionbridge.export.checks.reference_outputs import TRACED_SIZES, ReferenceOutputs, run_reference
-from visionbridge.export.checks.video import ReferenceClip, synthetic_clip
+from visionbridge.export.checks.video import ClipComparison, ReferenceClip, synthetic_clip
 from visionbridge.export.graphs.files import cpu_backend, save_variant
 from visionbridge.export.precision.answer_gate import AnswerGate
 from visionbridge.export.precision.recipes import FORMATS
@@ -33,6 +33,7 @@ from visionbridge.runtime.backends.gpu.building import build_engine
 from visionbridge.runtime.prompting.prompts import Prompter
 
 _PROBES, _VIDEO_TEMPLATE = "probes.safetensors", "video_chat_template.jinja"
+_WITHOUT_VIDEO = "To export for images alone, pass --no-video."
 
 
 def export(
@@ -114,8 +115,10 @@ def _write_fp32(source: ExportSource, folder: Path, calibration: PathLike | None
         if clip is not None and manifest.text is not None:
             with task("Checking video"):
                 prompter = Prompter(manifest.text, (folder / manifest.text.tokenizer).read_bytes())
-                results += clip.gates(source.reference, prompter, cpu_backend(folder, fp32, "fp32"))
-            enforce(results, "Video", "To export for images alone, pass --no-video.")
+                comparison = ClipComparison(source.reference, prompter, cpu_backend(folder, fp32, "fp32"))
+                comparison.add(clip)
+                results += comparison.results()
+            enforce(results, "Video", _WITHOUT_VIDEO)
         layer_probes = matching_layer_probes(
             layer_probes, source.reference, folder / fp32.graph, reference_outputs.cases[0][0][:1]
         )
@@ -134,7 +137,10 @@ def _with_video(manifest: Manifest, source: TowerSource, folder: Path) -> tuple[
     text = msgspec.structs.replace(manifest.text, video=layout)
     manifest = msgspec.structs.replace(manifest, video=support.settings, text=text)
     with task("Running PyTorch on a clip"):
-        return manifest, ReferenceClip.run(source.reference, synthetic_clip(manifest))
+        try:
+            return manifest, ReferenceClip.run(source.reference, synthetic_clip(manifest))
+        except VisionBridgeError as error:
+            raise type(error)(f"A clip cannot be checked. {error} {_WITHOUT_VIDEO}") from error
 
 
 def _add_variants(

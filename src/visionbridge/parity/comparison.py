@@ -1,13 +1,11 @@
-"""Runs PyTorch once on each image, and compares every variant's pixels, embeddings and answers with the result."""
+"""Runs PyTorch once on each input, and compares every variant's pixels, embeddings and answers with the result."""
 
-import io
 import math
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 import torch
-from PIL import Image
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.bundle.folder import Bundle, PathLike
@@ -16,25 +14,29 @@ from visionbridge.bundle.manifest import GateResult, Precision
 from visionbridge.defaults import MAX_NEW_TOKENS
 from visionbridge.export.checks.answers import AnswerScorer, Tally
 from visionbridge.export.checks.host_gates import host_gates
-from visionbridge.export.checks.items import picture_of, tiles_of
+from visionbridge.export.checks.items import tiles_of
 from visionbridge.export.checks.layer_probes import compare_layer_probes
+from visionbridge.export.checks.video import synthetic_clip
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.integrations.transformers import load_llm
+from visionbridge.parity.pictures import image_pictures
 from visionbridge.parity.results import Answer, ImageResult, LayerResult, Report, VariantResult
+from visionbridge.parity.videos import VideoComparison
 from visionbridge.progress import task, track
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.backends.base import Backend, NotFiniteError
 from visionbridge.runtime.batching import BatchKey
-from visionbridge.runtime.media.images import ImageInput, ImageSource
+from visionbridge.runtime.encoder import Input
+from visionbridge.runtime.media.images import ImageSource
 from visionbridge.runtime.media.synthetic import scene
 from visionbridge.runtime.pipeline import tiles_made_by
 from visionbridge.runtime.postprocess.ordering import in_llm_order, newline_embeddings
 from visionbridge.runtime.requests import ImageRequest, Options
+from visionbridge.runtime.video_requests import VideoRequest, read_request
 
 _SAMPLED_TILES = 3
 _FP32_DRIFT = 5e-5  # relative; a sound block of SmolVLM reaches a quarter of it
-_PICTURE_SIDE = 640
 
 
 class _VariantCheck:
@@ -65,6 +67,7 @@ class Comparison:
         self._all_tiles, self._keep_pictures = all_tiles, keep_pictures
         self._scorer: AnswerScorer | None = None
         self._questions: Sequence[str] = ()
+        self._videos: VideoComparison | None = None
         self._variants = [
             _VariantCheck(Encoder(bundle, tower, 0), result)
             for tower, result in zip(towers, report.variants, strict=True)
@@ -87,15 +90,22 @@ class Comparison:
         self._scorer = AnswerScorer(encoder, model, unrelated, max_new_tokens)
         self._questions = questions
 
-    def run(self, images: Sequence[tuple[str, ImageInput]]) -> None:
-        for name, image in track(images, "Comparing with PyTorch"):
-            self._add(name, ImageSource.read(image, name))
+    def run(self, inputs: Sequence[tuple[str, Input]], with_synthetic_clip: bool) -> None:
+        manifest = self._bundle.manifest
+        for name, value in track(inputs, "Comparing with PyTorch"):
+            if isinstance(request := read_request(value, name, manifest, Options()), VideoRequest):
+                self._add_video(name, request)
+            else:
+                self._add(name, request.source)
+        if with_synthetic_clip and manifest.video is not None:
+            with task("Comparing a clip with PyTorch"):
+                self._add_video("a synthetic clip", synthetic_clip(manifest))
         synthetic = [scene(300, 200, 0), scene(90, 700, 1)]
         prompt = host_gates(self._source, self._bundle.manifest, self._bundle.folder, synthetic)
         for variant in self._variants:
             tower, result, gate = variant.encoder.tower, variant.result, variant.embeddings.result()
-            result.gates += [variant.pixels.result(), *prompt, gate]
-            if tower.gpu_jpeg:
+            result.gates += [variant.pixels.result(), *prompt, gate] if result.images else prompt
+            if tower.gpu_jpeg and result.images:
                 result.gates.append(
                     msgspec.structs.replace(variant.from_files.result(), gate=f"{gate.gate} (from files)")
                 )
@@ -103,18 +113,26 @@ class Comparison:
                 result.gates += self._scorer.gates(variant.tally, tower.precision, tower.simulated)
             if not gate.passed or self._keep_pictures:
                 result.layers = self._layers(variant, failed=not gate.passed)
+        if self._videos is not None:
+            self._videos.finish(self._scorer)
         if self._scorer is not None and (cut := self._scorer.cut_answers):
             self._report.notes.append(
                 f"{cut} of PyTorch's answers had not ended at --max-new-tokens or the LLM's context, and were "
                 "compared only that far."
             )
 
+    def _add_video(self, name: str, request: VideoRequest) -> None:
+        if self._videos is None:
+            encoders = [variant.encoder for variant in self._variants]
+            self._videos = VideoComparison(self._source, encoders, self._report, self._all_tiles, self._keep_pictures)
+        self._videos.add(name, request, self._scorer, self._questions)
+
     def _add(self, name: str, image_source: ImageSource) -> None:
         manifest, image = self._bundle.manifest, image_source.decode()
         request = ImageRequest(ImageSource(name, image), manifest)
         plan, items = request.plan(*image.size), self._source.reference.items(image)
         if self._keep_pictures:
-            self._report.pictures.append(_pictures(items, plan, image.size))
+            self._report.pictures.append(image_pictures(items, plan, image.size))
         for variant in self._variants:
             with variant.encoder.tower.session() as session:
                 variant.pixels.add(tiles_made_by(session, request), tiles_of(items))
@@ -136,7 +154,11 @@ class Comparison:
     ) -> list[ImageResult]:
         manifest, instruction = self._bundle.manifest, self._source.instruction(*questions[:1])
         # The last item is the whole image, and is always taken. So are all, if only whole images can be compared.
-        whole = self._all_tiles or any(variant.encoder.tower.gpu_jpeg for variant in self._variants)
+        whole = (
+            self._all_tiles
+            or self._scorer is not None
+            or any(variant.encoder.tower.gpu_jpeg for variant in self._variants)
+        )
         count = len(items) if whole else min(len(items), _SAMPLED_TILES)
         indices = [(index + 1) * len(items) // count - 1 for index in range(count)]
         chosen = [
@@ -207,20 +229,3 @@ def _run_or_nan(tower: Backend, item: Batch, like: np.ndarray) -> np.ndarray:
         return tower.run(item)
     except NotFiniteError:
         return np.full_like(like, np.nan)
-
-
-def _pictures(items: Sequence[Batch], plan: PreprocessingPlan, size: tuple[int, int]) -> list[bytes]:
-    """What the tower saw: the grid of tiles in the image's proportions, if there is one, and the last item."""
-    *tiles, last = (Image.fromarray(picture_of(item)) for item in items)
-    pictures, (down, across) = [last], plan.grid
-    if len(tiles) == down * across > 0:
-        edges = size if plan.unpadding is None else (across, down)
-        width, height = (max(round(edge * _PICTURE_SIDE / max(edges)), _PICTURE_SIDE // 8) for edge in edges)
-        parts = [np.asarray(tile.resize((-(-width // across), -(-height // down)))) for tile in tiles]
-        mosaic = np.vstack([np.hstack(parts[start : start + across]) for start in range(0, len(parts), across)])
-        pictures.insert(0, Image.fromarray(mosaic))
-    files = [io.BytesIO() for _ in pictures]
-    for picture, file in zip(pictures, files, strict=True):
-        picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-        picture.save(file, "JPEG", quality=75)
-    return [file.getvalue() for file in files]

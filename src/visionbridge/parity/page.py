@@ -7,7 +7,7 @@ from pathlib import Path
 
 from visionbridge.bundle.limits import describe, limit_of
 from visionbridge.bundle.manifest import GateResult
-from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult
+from visionbridge.parity.results import ImageResult, LayerResult, Report, VariantResult, VideoResult
 
 _HEAD = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -48,7 +48,7 @@ def render(report: Report) -> str:
             "</table>",
             *(f"<p>{escape(note)}</p>" for note in report.notes),
             *(f'<p class="fail">{v.precision}: {escape(v.fault)}</p>' for v in report.variants if v.fault),
-            *(_variant(variant, report.pictures) for variant in report.variants),
+            *(_variant(variant, report) for variant in report.variants),
         ]
     )
 
@@ -57,7 +57,7 @@ def _mark(passed: bool) -> str:
     return "pass" if passed else "fail"
 
 
-def _variant(variant: VariantResult, pictures: list[list[bytes]]) -> str:
+def _variant(variant: VariantResult, report: Report) -> str:
     parts = [f"<h2>{variant.precision}: {escape(variant.description)}</h2>"]
     parts += ["<table><tr><th>Gate<th>Measure<th>Value<th>Limit<th>", *map(_gate, variant.gates), "</table>"]
     if variant.layers:
@@ -68,13 +68,14 @@ def _variant(variant: VariantResult, pictures: list[list[bytes]]) -> str:
             "</table>",
         ]
     scale = _token_limit(variant)
-    if any(image.token_errors for image in variant.images):
+    if any(image.token_errors for image in (*variant.images, *variant.videos)):
         parts.append(
             '<h3>Error by token</h3><p class="quiet">Magenta grows with the angle between the embeddings, and is '
             f"full at the gate's limit for one token, 1 &minus; cosine = {scale:.2g}. Tiles that were not compared are "
             "greyed.</p>"
         )
-    parts += [_image(image, files, scale) for image, files in zip(variant.images, pictures, strict=False)]
+    parts += [_image(image, files, scale) for image, files in zip(variant.images, report.pictures, strict=False)]
+    parts += [_video(video, shown, scale) for video, shown in zip(variant.videos, report.frames, strict=False)]
     return "".join(parts)
 
 
@@ -109,20 +110,39 @@ def _layer(layer: LayerResult) -> str:
 
 
 def _image(image: ImageResult, files: list[bytes], scale: float) -> str:
-    metrics = image.rows.metrics
-    summary = ", ".join(f"{m.replace('_', ' ')} {describe(m, v)}" for m, v in metrics.items()) or image.rows.failures[0]
     last = 0 if image.whole else image.grid[0] * image.grid[1]
     views = [(0, image.grid, "The tiles"), (last, (1, 1), "The whole image")][-len(files) :]
     figures = [
-        f'<figure><div><img alt="" src="data:image/jpeg;base64,{base64.b64encode(file).decode()}">'
-        f'{_overlay(image, first, grid, scale)}</div><figcaption class="quiet">{caption}</figcaption></figure>'
+        _figure(file, _overlay(image, first, grid, scale), caption)
         for file, (first, grid, caption) in zip(files, views, strict=True)
     ]
+    return _section(image, figures)
+
+
+def _video(video: VideoResult, shown: list[tuple[list[float], bytes]], scale: float) -> str:
+    figures = [
+        _figure(file, _overlay(video, item, (1, 1), scale), ", paired with ".join(f"{time:.2f} s" for time in times))
+        for item, (times, file) in enumerate(shown)
+    ]
+    return _section(video, figures, f"{len(video.timestamps)} of {video.frames} frames: ")
+
+
+def _figure(file: bytes, overlay: str, caption: str) -> str:
+    return (
+        f'<figure><div><img alt="" src="data:image/jpeg;base64,{base64.b64encode(file).decode()}">'
+        f'{overlay}</div><figcaption class="quiet">{caption}</figcaption></figure>'
+    )
+
+
+def _section(image: ImageResult, figures: list[str], scope: str = "") -> str:
+    metrics = image.rows.metrics
+    summary = ", ".join(f"{m.replace('_', ' ')} {describe(m, v)}" for m, v in metrics.items()) or image.rows.failures[0]
     answers = "".join(
         f"<tr><td>{escape(answer.question)}<td>{escape(answer.reference)}"
         f"<td>{escape(answer.ours)}<td>{'same' if answer.ours == answer.reference else '<b>differs</b>'}"
         for answer in image.answers
     )
+    summary = scope + summary
     head = '<table class="answers"><tr><th style="width:18%">Question<th>PyTorch<th>This bundle<th style="width:6%">'
     return (
         f'<h3>{escape(image.name)}</h3><p class="{"quiet" if image.rows.passed else "fail"}">{escape(summary)}</p>'

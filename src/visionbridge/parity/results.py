@@ -26,6 +26,15 @@ class ImageResult(Struct):
     """The image was one item, and `grid` counts its tokens."""
 
 
+class VideoResult(ImageResult):
+    """`grid` is one frame's, and `token_errors` has an entry for each frame, or pair of frames, that a page shows."""
+
+    timestamps: list[float] = []
+    """The second of each frame that was compared."""
+    frames: int = 0
+    """How many frames `encode` takes of the video."""
+
+
 class LayerResult(Struct):
     name: str
     error: float | None
@@ -38,11 +47,12 @@ class VariantResult(Struct):
     precision: Precision
     description: str
     gates: list[GateResult]
-    """In the order of the stages: pixels, prompt, embeddings, probes, answers."""
+    """In the order of the stages: pixels, prompt, embeddings and answers for images, the same for video, and probes."""
     images: list[ImageResult] = []
     layers: list[LayerResult] = []
     fault: str | None = None
     """The first stage that fails, and for embeddings the first block that diverges."""
+    videos: list[VideoResult] = []
 
 
 class Report(Struct):
@@ -62,6 +72,8 @@ class Report(Struct):
     versions: dict[str, str] = {}
     """Of the packages that took part in this check."""
     probes_only: bool = False
+    frames: list[list[tuple[list[float], bytes]]] = []
+    """For a few frames or pairs of each video, their times and a JPEG. Kept only for a page."""
 
     def facts(self) -> list[tuple[str, str]]:
         """What was compared with what, for people to read."""
@@ -84,8 +96,8 @@ class Report(Struct):
             raise GateError(" ".join(f"{v.precision} on {v.backend}: {v.fault}" for v in self.variants if v.fault))
 
     def to_dict(self) -> dict[str, Any]:
-        data = {"passed": self.passed, **msgspec.to_builtins(msgspec.structs.replace(self, pictures=[]))}
-        del data["pictures"]
-        for image in (image for variant in data["variants"] for image in variant["images"]):
+        data = {"passed": self.passed, **msgspec.to_builtins(msgspec.structs.replace(self, pictures=[], frames=[]))}
+        del data["pictures"], data["frames"]
+        for image in (image for variant in data["variants"] for image in variant["images"] + variant["videos"]):
             del image["token_errors"]
         return data

@@ -4,8 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -16,6 +15,7 @@ from visionbridge.bundle.writing import refuse_other_kind, replacing
 from visionbridge.defaults import MAX_NEW_TOKENS, QUESTIONS
 from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import NoSourceError, UnavailableError, VisionBridgeError
+from visionbridge.parity.inputs import named_inputs
 from visionbridge.parity.page import is_report, render
 from visionbridge.parity.results import Report, VariantResult
 from visionbridge.progress import task
@@ -23,9 +23,8 @@ from visionbridge.runtime.backends.base import Backend
 from visionbridge.runtime.backends.choice import can_use_gpu, open_backend
 from visionbridge.runtime.backends.self_check import run_probes
 from visionbridge.runtime.backends.table import BACKENDS
-from visionbridge.runtime.media.folders import find_images
-from visionbridge.runtime.media.images import ImageInput, listed
-from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.encoder import Input
+from visionbridge.runtime.media.video.clips import Video
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, ProcessorMixin
@@ -35,12 +34,11 @@ if TYPE_CHECKING:
 
 # By the name that each is imported under.
 _PACKAGES = "torch", "transformers", "peft", "timm", "onnxruntime", "tensorrt", "tensorrt_rtx"
-_SYNTHETIC_SIZES = (800, 600), (427, 1280), (1931, 97)
 
 
 def verify(
     bundle: PathLike,
-    images: ImageInput | Iterable[ImageInput] | None = None,
+    images: Input | Iterable[Input] | None = None,
     backend: str = "auto",
     precision: str | Sequence[str] = "auto",
     answers: bool = False,
@@ -52,6 +50,10 @@ def verify(
     questions: Sequence[str] = QUESTIONS,
     max_new_tokens: int = MAX_NEW_TOKENS,
     all_tiles: bool = False,
+    fps: float | None = None,
+    frames: int | None = None,
+    start: float | None = None,
+    end: float | None = None,
     probes_only: bool = False,
     page: PathLike | None = None,
     device: int = 0,
@@ -61,17 +63,19 @@ def verify(
 
     Args:
         bundle: The bundle's folder.
-        images: Files, folders or anything that `encode` takes. By default, three synthetic images.
+        images: Files, folders or anything that `encode` takes, videos too. By default, three synthetic images and,
+            if the bundle takes video, a synthetic clip.
         backend: As in `Encoder.load`.
         precision: One or several, or `all`. A CPU simulates those that it cannot run.
-        answers: Compare the LLM's answers too, on every tile.
+        answers: Compare the LLM's answers too, on every tile of an image and a few frames of a video.
         model: The source, if the bundle cannot find it: a hub id, a folder, a loaded model, or `(encoder, projector)`.
         processor: The source's processor, if that is not the checkpoint's own.
         llm: The language model's hub id or folder, if the bundle cannot find it.
         parts: Where an `encoder`, `projector`, `adapter` or borrowed `processor` now is.
-        questions: What the LLM is asked about each image.
+        questions: What the LLM is asked about each image or video.
         max_new_tokens: How far an answer is followed.
-        all_tiles: Compare embeddings on every tile, not on three of each image.
+        all_tiles: Compare embeddings on every tile and frame, not on three of each image or video.
+        fps, frames, start, end: As in `Video`, for each video that is given as a file.
         probes_only: Check only the embeddings stored in the bundle, which needs neither the source nor PyTorch.
         page: An HTML file to write the report to.
         device: The GPU's index.
@@ -83,7 +87,7 @@ def verify(
     Raises:
         NoSourceError: The source cannot be found, and is not named.
         UnavailableError: PyTorch or the backend is missing.
-        VisionBridgeError: The bundle is damaged, or an image or an option is bad.
+        VisionBridgeError: The bundle is damaged, or an image, a video or an option is bad.
     """
     opened = Bundle.open(bundle)
     asked = images is not None or answers or model is not None or bool(parts)
@@ -93,7 +97,9 @@ def verify(
         raise VisionBridgeError("Comparing answers needs a question, and max_new_tokens of 1 or more.")
     if page is not None:
         refuse_other_kind(page, "a report of `verify`", is_report)
-    inputs = _named(images)
+    choice: dict[str, Any] = {"fps": fps, "frames": frames, "start": start, "end": end}
+    Video(b"", **choice)  # It raises if they are bad.
+    inputs = named_inputs(images, opened.manifest, {name: one for name, one in choice.items() if one is not None})
     with task("Comparing checksums"):
         for name in _files_to_check(opened):
             opened.checked(name)
@@ -115,20 +121,18 @@ def verify(
             # What was loaded, which the user may have named in place of what the bundle came from.
             loaded = source.provenance
             provenance = loaded if loaded.tower_modules else msgspec.structs.replace(provenance, parts=loaded.parts)
-            comparison = Comparison(
-                opened, source, towers, report, all_tiles or answers, keep_pictures=page is not None
-            )
+            comparison = Comparison(opened, source, towers, report, all_tiles, keep_pictures=page is not None)
             if answers:
                 llm = llm or (model if isinstance(model, str | os.PathLike) else None)
                 comparison.ask(questions, llm, trust_remote_code, (parts or {}).get("adapter"), max_new_tokens)
-            comparison.run(inputs)
+            comparison.run(inputs, with_synthetic_clip=images is None)
         for tower, variant in zip(towers, variants, strict=True):
             with task(f"Running the {tower.precision} probes"):
                 probes = run_probes(opened, tower)
             variant.gates.append(msgspec.structs.replace(probes, gate=f"{probes.gate} (probes)"))
             if failed := next((gate for gate in variant.gates if not gate.passed), None):
                 variant.fault = f"The first stage that fails is {failed.gate}: {'; '.join(failed.failures)}."
-                if " rows" in failed.gate:
+                if " rows" in failed.gate and "(video)" not in failed.gate:
                     variant.fault += _where_it_diverges(variant)
         report.source, report.revision, report.parts = provenance.name, provenance.revision, provenance.parts
         report.versions = _versions()
@@ -140,23 +144,6 @@ def verify(
 def _versions() -> dict[str, str]:
     used = {name: str(sys.modules[name].__version__) for name in _PACKAGES if sys.modules.get(name)}
     return {"visionbridge": __version__, **used}
-
-
-def _named(images: ImageInput | Iterable[ImageInput] | None) -> list[tuple[str, ImageInput]]:
-    if images is None:
-        return [
-            ("synthetic, {} x {}".format(*size), scene(*size, 10 + seed)) for seed, size in enumerate(_SYNTHETIC_SIZES)
-        ]
-    named: list[tuple[str, ImageInput]] = []
-    for index, image in enumerate(listed(images)):
-        if isinstance(image, str | os.PathLike):
-            # From the folder's name on, since a report is passed around and the rest of the path is private.
-            named += [(str(path.relative_to(Path(image).parent)), path) for path in find_images([image])]
-        else:
-            named.append((f"image {index}", image))
-    if not named:
-        raise VisionBridgeError("There are no images to verify on.")
-    return named
 
 
 def _files_to_check(bundle: Bundle) -> list[str]:

@@ -141,13 +141,17 @@ class AnswerScorer:
         )
         return expected, self._reader.text(own).strip() + " ..." * (not self._reader.is_whole(own))
 
-    def gates(self, tally: Tally, precision: Precision, simulated: bool) -> list[GateResult]:
-        gates = []
+    def answer_gates(self, tally: Tally, precision: Precision, simulated: bool) -> list[GateResult]:
         # With no tokens, no image had embeddings that could be used, which their own gate reports.
-        if tally.tokens:
-            counts = {"different_answers": tally.different_answers, "tokens": tally.tokens}
-            metrics = tally.means() | counts | {"cut_answers": self.cut_answers}
-            gates.append(judge(f"{precision} answers", metrics, simulated))
+        if not tally.tokens:
+            return []
+        counts = {"different_answers": tally.different_answers, "tokens": tally.tokens}
+        metrics = tally.means() | counts | {"cut_answers": self.cut_answers}
+        return [judge(f"{precision} answers", metrics, simulated)]
+
+    def gates(self, tally: Tally, precision: Precision, simulated: bool) -> list[GateResult]:
+        """That on the answers, and that on the two controls."""
+        gates = self.answer_gates(tally, precision, simulated)
         if self._wrong_image.tokens:
             gates.append(
                 judge("image use", self._wrong_image.means("wrong_image_") | self._shuffled.means("shuffled_"))

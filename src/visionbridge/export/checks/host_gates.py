@@ -35,11 +35,15 @@ def host_gates(
         if manifest.text.layout.place != "front":  # such processors take one image
             shown.append([images[0], images[-1]])
         found = [text for group in shown if (text := _difference(source, manifest, folder, prompter, group))]
-        gate = judge("prompt", {"different_prompts": len(found)})
-        gates.append(msgspec.structs.replace(gate, failures=(*gate.failures, *found[:1])))
+        gates.append(prompt_gate(found))
     if source.reference.calls.tile_features is not None:
         gates.append(_arrangement(source, manifest))
     return gates
+
+
+def prompt_gate(differences: Sequence[str]) -> GateResult:
+    gate = judge("prompt", {"different_prompts": len(differences)})
+    return msgspec.structs.replace(gate, failures=(*gate.failures, *differences[:1]))
 
 
 def _difference(

@@ -7,13 +7,19 @@ from PIL import Image
 
 from visionbridge.bundle.batches import Batch
 from visionbridge.geometry import Geometry, plan_image
+from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.runtime.batching import BatchKey, split_items
 from visionbridge.runtime.media.tiling import make_tiles
 
 
 def our_items(geometry: Geometry, image: Image.Image, instruction: tuple[int, ...] | None = None) -> list[Batch]:
     """What the runtime makes of an image, one item to a batch."""
-    plan = plan_image(geometry, *image.size)
+    return planned_items(geometry, image, plan_image(geometry, *image.size), instruction)
+
+
+def planned_items(
+    geometry: Geometry, image: Image.Image, plan: PreprocessingPlan, instruction: tuple[int, ...] | None = None
+) -> list[Batch]:
     batches = (key.batch(geometry, items) for key, items in split_items(plan, make_tiles(image, plan), instruction))
     return [item for batch in batches for item in batch.singles()]
 
@@ -36,21 +42,33 @@ def grid_of(item: Batch) -> tuple[int, int] | None:
     return rows, columns
 
 
-def picture_of(item: Batch) -> np.ndarray:
-    """One item as `[height, width, 3]`."""
+def one_item(geometry: Geometry, frames: np.ndarray) -> Batch:
+    """`[frames, height, width, 3]` as the merged patches of one picture, or of one pair of frames."""
+    batch = grid_batch(geometry, frames)
+    return Batch(batch.items.reshape(1, -1, *batch.items.shape[2:]), batch.tables)
+
+
+def frames_of(item: Batch) -> np.ndarray:
+    """One item as `[frames, height, width, 3]`. Only a pair has more than one."""
     if (grid := grid_of(item)) is None:
-        return item.items[0]
+        return item.items[:1]
     height, width = item.items.shape[2:4]
-    return item.items.reshape(*grid, height, width, 3).swapaxes(1, 2).reshape(grid[0] * height, grid[1] * width, 3)
+    patches = item.items.reshape(-1, *grid, height, width, 3)
+    return patches.swapaxes(2, 3).reshape(-1, grid[0] * height, grid[1] * width, 3)
+
+
+def picture_of(item: Batch) -> np.ndarray:
+    """One item, or a pair's first frame, as `[height, width, 3]`."""
+    return frames_of(item)[0]
 
 
 def centre_of(item: Batch, geometry: Geometry, rows: int, columns: int) -> Batch:
-    """At most this many merged patches from the middle of a picture. A tile is left whole."""
+    """At most this many merged patches from the middle of a picture, or of a pair. A tile is left whole."""
     if grid_of(item) is None:
         return item
-    picture, height, width = picture_of(item), rows * geometry.tile[1], columns * geometry.tile[0]
-    top, left = max(picture.shape[0] - height, 0) // 2, max(picture.shape[1] - width, 0) // 2
-    return grid_batch(geometry, picture[None, top : top + height, left : left + width])
+    frames, height, width = frames_of(item), rows * geometry.tile[1], columns * geometry.tile[0]
+    top, left = max(frames.shape[1] - height, 0) // 2, max(frames.shape[2] - width, 0) // 2
+    return one_item(geometry, frames[:, top : top + height, left : left + width])
 
 
 def tiles_of(items: Sequence[Batch]) -> np.ndarray:

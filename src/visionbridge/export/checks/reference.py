@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import BaseImageProcessor, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.export.checks.items import grid_batch, picture_of
+from visionbridge.export.checks.items import frames_of, grid_batch, picture_of
 from visionbridge.export.processors.settings import Normalization, using_processor
 from visionbridge.geometry import Geometry
 from visionbridge.runtime.batching import BatchKey
@@ -25,8 +25,12 @@ Nested: TypeAlias = Tensor | Sequence["Nested"]
 
 def image_features(model: PreTrainedModel, inputs: Inputs) -> Nested:
     """The model's own `get_image_features`, with any DeepStack embeddings after the rest."""
-    taken = inspect.signature(model.get_image_features).parameters
-    output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
+    return _features_from(model.get_image_features, inputs)
+
+
+def _features_from(method: Callable[..., Any], inputs: Inputs) -> Nested:
+    taken = inspect.signature(method).parameters
+    output = method(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
     return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
 
@@ -105,11 +109,24 @@ class Reference:
 
     def embeddings(self, batch: Batch) -> np.ndarray:
         """`[items, tokens, hidden]`. One item at a time, which bounds memory."""
-        features = self.calls.tile_features or self.calls.features
-        return np.stack([self._run(features, self._item_inputs(item)) for item in batch.singles()])
+        return np.stack([self._item_embeddings(item) for item in batch.singles()])
+
+    def video_embeddings(self, inputs: Inputs) -> np.ndarray:
+        """From the processor's result for one video: `[tokens, hidden]`, with any DeepStack layers after the rest."""
+        if "pixel_values_videos" not in inputs:  # The model takes frames as it does tiles.
+            return self._run(self.calls.features, inputs)
+        return self._run(lambda model, given: _features_from(model.get_video_features, given), inputs)
 
     def image_embeddings(self, image: Image.Image) -> np.ndarray:
         return self._run(self.calls.features, self.inputs([image]))
+
+    def _item_embeddings(self, item: Batch) -> np.ndarray:
+        if len(frames := frames_of(item)) == 1:
+            return self._run(self.calls.tile_features or self.calls.features, self._item_inputs(item))
+        with using_processor():
+            options = {"do_resize": False, "do_sample_frames": False, "return_tensors": "pt"}
+            inputs = self.processor.video_processor(videos=[frames], input_data_format="channels_last", **options)
+        return self.video_embeddings(inputs)
 
     def _item_inputs(self, item: Batch) -> Inputs:
         if self.geometry.is_native:

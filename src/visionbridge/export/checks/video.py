@@ -1,25 +1,25 @@
 """The gates on video: a clip's pixels, prompt and embeddings, against the model's own processor and tower."""
 
-import inspect
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from torchvision.transforms.v2 import functional
+from transformers.image_utils import pil_torch_interpolation_mapping
 from transformers.video_utils import VideoMetadata
 
-from visionbridge.bundle.gates import compare_embeddings, compare_pixels
-from visionbridge.bundle.limits import Limits, judge
+from visionbridge.bundle.gates import EmbeddingComparison, PixelComparison
+from visionbridge.bundle.limits import Limits
 from visionbridge.bundle.manifest import GateResult, Manifest
-from visionbridge.export.checks.host_gates import prompt_difference
+from visionbridge.export.checks.host_gates import prompt_difference, prompt_gate
 from visionbridge.export.checks.items import grid_batch
-from visionbridge.export.checks.reference import Inputs, Reference, joined
+from visionbridge.export.checks.reference import Inputs, Reference
 from visionbridge.export.checks.reference_outputs import Case
 from visionbridge.export.processors.settings import Normalization, using_processor
 from visionbridge.geometry.plans import Cut, PreprocessingPlan
-from visionbridge.runtime.backends.base import Backend
+from visionbridge.runtime.backends.base import Backend, NotFiniteError
 from visionbridge.runtime.batching import BatchKey
 from visionbridge.runtime.cache import FeatureCache
 from visionbridge.runtime.features import ImageFeatures
@@ -29,9 +29,6 @@ from visionbridge.runtime.pipeline import encode_all, tiles_made_by
 from visionbridge.runtime.prompting.prompts import Prompter
 from visionbridge.runtime.requests import Options
 from visionbridge.runtime.video_requests import VideoRequest
-
-_TICKS = 10**6
-"""A processor gets a frame's time as its index over a rate. At this rate, any time is an index."""
 
 
 def synthetic_clip(manifest: Manifest) -> VideoRequest:
@@ -53,25 +50,29 @@ class ReferenceClip:
     """`[tokens, hidden]`, with any DeepStack layers after the rest."""
 
     @classmethod
-    def run(cls, reference: Reference, request: VideoRequest) -> "ReferenceClip":
+    def run(cls, reference: Reference, request: VideoRequest, among: int | None = None) -> "ReferenceClip":
+        """If the request is an excerpt, `among` is the number of frames in the whole clip."""
         recording, how = request.recording, request.manifest.text
         assert how is not None and how.video is not None
-        times = recording.times[request.indices]
-        # The number of frames is whatever makes the processor's rate of sampling ours.
-        total = Fraction(len(times) * _TICKS) / Fraction(request.rate)
-        metadata = VideoMetadata(round(total), _TICKS, duration=recording.duration)
-        metadata.frames_indices = (times * _TICKS).round().astype(int).tolist()
+        decoded, times = np.stack(list(recording.frames(request.indices))), recording.times[request.indices]
+        request = replace(request, recording=replace(recording, frames=lambda indices: decoded))
+        # A processor gets a frame's time as its index over a rate. At a rate of 1, the times themselves serve as
+        # indices, with no rounding. The number of frames is whatever makes the processor's rate of sampling ours.
+        metadata = VideoMetadata(len(times) / request.rate, 1, duration=recording.duration)
+        metadata.frames_indices = times.tolist()
         text = f"User: {how.video.wrapper or how.video.marker}what is this?"
         with using_processor():
+            video, options = _sized(reference, request, decoded, among or len(times))
             inputs = reference.processor(
                 text=[text],
-                videos=[np.stack(list(recording.frames(request.indices)))],
+                videos=[video],
                 video_metadata=[metadata],
                 do_sample_frames=False,
                 return_tensors="pt",
+                **options,
             )
             pixels = reference.calls.frames(inputs, reference.processor.video_processor).permute(0, 2, 3, 1).numpy()
-            embeddings = _video_features(reference, inputs)
+            embeddings = reference.video_embeddings(inputs)
         normalization = Normalization.of(reference.image_processor)
         frames = ((pixels - normalization.shift) / normalization.scale).round().clip(0, 255).astype(np.uint8)
         return cls(request, text, inputs, frames, embeddings)
@@ -99,18 +100,10 @@ class ReferenceClip:
             )
         return features
 
-    def gates(
-        self, reference: Reference, prompter: Prompter, backend: Backend, limits: Limits = ()
-    ) -> list[GateResult]:
-        results = [compare_pixels(self.pixel_pairs(backend))]
-        if results[0].metrics:  # or else the frames have another size, and nothing more can be compared
-            features = self.encoded_by(backend)
-            difference = prompt_difference(reference, prompter(self.text, [features], "left", True), self.inputs)
-            prompt = judge("prompt", {"different_prompts": int(difference is not None)})
-            results.append(msgspec.structs.replace(prompt, failures=(*prompt.failures, *filter(None, [difference]))))
-            ours = np.concatenate([features.embeddings, *([] if features.deepstack is None else features.deepstack)])
-            results.append(compare_embeddings([(ours, self.embeddings)], backend.precision, backend.simulated, limits))
-        return [msgspec.structs.replace(result, gate=f"{result.gate} (video)") for result in results]
+    def in_place_of(self, ours: ImageFeatures) -> ImageFeatures:
+        """PyTorch's embeddings, with all else that a prompt needs taken from ours."""
+        layers = self.embeddings.reshape(-1, *ours.embeddings.shape)
+        return replace(ours, embeddings=layers[0], deepstack=None if ours.deepstack is None else layers[1:])
 
     def pairs_case(self) -> Case | None:
         """If the graph takes pairs of frames: a case by which every variant and engine is held to those too."""
@@ -130,11 +123,65 @@ class ReferenceClip:
         return np.ascontiguousarray(items.reshape(-1, *items.shape[-3:]))
 
 
-@torch.no_grad()
-def _video_features(reference: Reference, inputs: Inputs) -> np.ndarray:
-    model: Any = reference.model
-    if "pixel_values_videos" not in inputs:  # the model takes frames as it does tiles
-        return joined(reference.calls.features(model, inputs)).float().numpy()
-    taken = inspect.signature(model.get_video_features).parameters
-    output = model.get_video_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
-    return joined([output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]).float().numpy()
+def _sized(reference: Reference, request: VideoRequest, decoded: np.ndarray, among: int) -> tuple[Any, dict[str, Any]]:
+    """The video and the options that make the processor give these frames the size that they have in the whole clip.
+
+    Where that depends on the clip's length, the processor is asked for it with frames that hold no data. Where it comes
+    from the bundle's own bound on a clip's tokens, which the processor does not have, ours is taken.
+    """
+    assert request.manifest.video is not None
+    rule, size, plan = request.manifest.video.geometry, request.recording.size, request.frame_plan
+    video, videos = torch.from_numpy(decoded).permute(0, 3, 1, 2).contiguous(), reference.processor.video_processor
+    if len(decoded) >= rule.frames_in_item and rule.plan_frame(*size, len(decoded)) == plan:
+        return video, {}
+    shape = [plan.grid[0] * plan.tile[1], plan.grid[1] * plan.tile[0]]
+    if rule.plan_frame(*size, among) == plan:
+        empty = torch.empty(max(among, rule.frames_in_item), *video.shape[1:], dtype=torch.uint8, device="meta")
+        inputs = videos(videos=[empty], do_sample_frames=False, return_tensors="pt")
+        shape = list(reference.calls.frames(inputs, videos).shape[-2:])
+    return functional.resize(video, shape, pil_torch_interpolation_mapping[videos.resample]), {"do_resize": False}
+
+
+def with_deepstack(features: ImageFeatures) -> np.ndarray:
+    """In the form of `ReferenceClip.embeddings`."""
+    return np.concatenate([features.embeddings, *([] if features.deepstack is None else features.deepstack)])
+
+
+def for_video(gate: GateResult) -> GateResult:
+    return msgspec.structs.replace(gate, gate=f"{gate.gate} (video)")
+
+
+class ClipComparison:
+    """One backend's gates on any number of clips, in constant memory."""
+
+    def __init__(self, reference: Reference, prompter: Prompter, backend: Backend, limits: Limits = ()) -> None:
+        self._reference, self._prompter, self.backend, self._limits = reference, prompter, backend, limits
+        self._pixels, self._rows = PixelComparison(), self.new_rows()
+        self._differences: list[str] = []
+
+    def new_rows(self) -> EmbeddingComparison:
+        return EmbeddingComparison(self.backend.precision, self.backend.simulated, self._limits)
+
+    def add(self, clip: ReferenceClip, *also: EmbeddingComparison) -> ImageFeatures | None:
+        """Our features, if there are any. Their embeddings are added to `also` too."""
+        pairs, features = clip.pixel_pairs(self.backend), None
+        for pair in pairs:
+            self._pixels.add(*pair)
+        if any(ours.shape != theirs.shape for ours, theirs in pairs):  # Nothing more can be compared.
+            return None
+        try:
+            features = clip.encoded_by(self.backend)
+        except NotFiniteError:
+            embeddings = np.full_like(clip.embeddings, np.nan)
+        else:
+            embeddings, prompt = with_deepstack(features), self._prompter(clip.text, [features], "left", True)
+            self._differences += filter(None, [prompt_difference(self._reference, prompt, clip.inputs)])
+        for rows in self._rows, *also:
+            rows.add(embeddings, clip.embeddings)
+        return features
+
+    def results(self) -> list[GateResult]:
+        results = [self._pixels.result()]
+        if results[0].metrics:
+            results += [prompt_gate(self._differences), self._rows.result()]
+        return list(map(for_video, results))
