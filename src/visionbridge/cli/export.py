@@ -15,7 +15,7 @@ def export(
         str | None, Argument(metavar="[MODEL]", help="A hub id or a folder, of a model or an adapter.")
     ] = None,
     precision: Annotated[str, Option(metavar="LIST", help="Beside fp32: any of fp16, bf16, int8, fp8.")] = "fp16",
-    calibration: Annotated[Path | None, Option(metavar="DIR", help="Typical images, for int8 and fp8.")] = None,
+    calibration: Annotated[Path | None, Option(metavar="DIR", help="Images or videos, for int8 and fp8.")] = None,
     answers: Annotated[bool, Option("--answers", help="Load the LLM, and judge int8 and fp8 by its answers.")] = False,
     processor: options.Processor = None,
     processor_from: options.ProcessorFrom = None,

@@ -43,14 +43,15 @@ class ReferenceOutputs:
     fitting: list[Batch] = field(default_factory=list)
     """Single items to calibrate on."""
     held_out: list[Case] = field(default_factory=list)
-    """Single items of other calibration images."""
+    """Single items of other calibration files."""
     held_out_files: list[Path] = field(default_factory=list)
 
 
 def run_reference(source: ExportSource, calibration: PathLike | None) -> ReferenceOutputs:
     if isinstance(source, ProjectorSource):
         return _from_features(source, calibration)
-    sample = None if calibration is None else sample_items(calibration, source.geometry, source.instruction())
+    video = None if isinstance(source.video, str) else source.video.settings
+    sample = None if calibration is None else sample_items(calibration, source.geometry, source.instruction(), video)
     reference_outputs = _from_images(source)
     if sample is None:
         return reference_outputs

@@ -1,4 +1,4 @@
-"""Judges 8-bit variants by the LLM's answers, on the calibration images that were set aside."""
+"""Judges 8-bit variants by the LLM's answers, on the calibration images and videos that were set aside."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +8,15 @@ from visionbridge.bundle.manifest import GateResult
 from visionbridge.defaults import QUESTIONS
 from visionbridge.errors import GateError
 from visionbridge.export.checks.answers import AnswerScorer, LlmLoader, Tally
+from visionbridge.export.checks.excerpts import excerpts
 from visionbridge.export.graphs.files import cpu_backend
 from visionbridge.progress import task, track
 from visionbridge.runtime import Bridge, Encoder
 from visionbridge.runtime.backends.base import Backend
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.requests import Options
+from visionbridge.runtime.video_requests import VideoRequest, read_request
 
 # Every answer's logits are kept until the search ends.
 _ANSWER_TOKENS = 128
@@ -52,10 +55,12 @@ class AnswerGate:
         return self._scorer.gates(tally, tower.precision, tower.simulated)[0]
 
     def _encode(self, encoder: Encoder, image: Path) -> dict[str, ImageFeatures]:
-        """The image's features for each question.
+        """The features of an image, or of a few frames of a video, for each question.
 
         The embeddings are the same for all, unless the tower reads the prompt.
         """
         if self._bundle.manifest.instruction is None:
-            return dict.fromkeys(QUESTIONS, encoder.encode([image])[0])
+            request = read_request(image, str(image), self._bundle.manifest, Options())
+            few = next(excerpts(request)) if isinstance(request, VideoRequest) else request
+            return dict.fromkeys(QUESTIONS, encoder.run([few])[0])
         return {text: encoder.encode([image], prompt=text)[0] for text in QUESTIONS}

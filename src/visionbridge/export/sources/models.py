@@ -58,7 +58,7 @@ def export_model(
         out: The bundle's folder.
         processor: Used instead of the checkpoint's: a loaded processor, or the hub id or folder to borrow one from.
         precision: Any of `fp16`, `bf16`, `int8` and `fp8`. FP32 is always exported too.
-        calibration: A folder of typical images, which INT8 and FP8 need.
+        calibration: A folder of typical images or videos, which INT8 and FP8 need.
         processor_overrides: Settings of the image processor to change, such as `{"size.longest_edge": 1024}`.
         adapter: The hub id or folder of a PEFT adapter to merge.
         answers: Load the LLM, and judge INT8 and FP8 by its answers.
