@@ -65,6 +65,9 @@ def load_processor(
         processor.image_processor = images_from.load(type(processor.image_processor), "the image processor")
     elif images_from is not whole:
         processor.image_processor = images_from.load(AutoImageProcessor, "the image processor")
+    videos_from = next((folder for folder in reversed(later) if _has_video_settings(folder) and not borrowed), None)
+    if videos_from is not None and getattr(processor, "video_processor", None) is not None:
+        processor.video_processor = videos_from.load(type(processor.video_processor), "the video processor")
     # The default depends on transformers' version. Without Lanczos, torchvision would resize bicubically instead.
     pillow = getattr(processor.image_processor, "resample", None) == Image.Resampling.LANCZOS and not has_lanczos()
     if processor.image_processor.backend != (backend := "pil" if pillow else "torchvision"):
@@ -82,6 +85,11 @@ def _lacking(folders: list[Checkpoint]) -> str:
 def _image_settings(folder: Checkpoint) -> dict[str, Any]:
     nested = folder.read_json("processor_config.json").get("image_processor")
     return nested or folder.read_json("preprocessor_config.json")
+
+
+def _has_video_settings(folder: Checkpoint) -> bool:
+    nested = folder.read_json("processor_config.json").get("video_processor")
+    return bool(nested or folder.read_json("video_preprocessor_config.json"))
 
 
 def _unknown_image_class(folder: Checkpoint) -> str | None:
