@@ -10,9 +10,9 @@ from accelerate import Accelerator
 from numpy.lib.format import open_memmap
 
 from visionbridge.bundle.writing import replacing
+from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.processors.settings import Normalization
 from visionbridge.export.sources.base import PixelTower
 from visionbridge.export.sources.encoder import VisionEncoder
 from visionbridge.geometry import plan_image

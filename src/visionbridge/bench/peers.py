@@ -14,9 +14,9 @@ from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 from transformers import PreTrainedModel
 
+from visionbridge.checkpoints.image_features import Inputs, Nested, joined
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.checks.reference import Inputs, Nested, joined
 from visionbridge.export.processors.settings import settings_of
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.export.tracing import quietly

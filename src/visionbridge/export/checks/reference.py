@@ -1,9 +1,8 @@
 """PyTorch's side of every comparison."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,36 +11,17 @@ from torch import Tensor
 from transformers import BaseImageProcessor, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.batches import Batch
+from visionbridge.checkpoints.image_features import Inputs, Nested, image_features, joined
+from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.export.checks.items import grid_batch, picture_of
-from visionbridge.export.processors.settings import Normalization, using_processor
+from visionbridge.export.processors.settings import using_processor
 from visionbridge.geometry import Geometry
 from visionbridge.runtime.batching import BatchKey
-
-Inputs = Mapping[str, Any]
-"""What an image processor returns."""
-Nested: TypeAlias = Tensor | Sequence["Nested"]
-"""Tensors of embeddings, in lists to any depth."""
-
-
-def image_features(model: PreTrainedModel, inputs: Inputs) -> Nested:
-    """The model's own `get_image_features`, with any DeepStack embeddings after the rest."""
-    taken = inspect.signature(model.get_image_features).parameters
-    output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
-    return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
 
 def stacked(inputs: Inputs, images: BaseImageProcessor) -> Sequence[Tensor]:
     values = inputs["pixel_values"]
     return values.reshape(-1, *values.shape[-3:]).unbind()
-
-
-def joined(embeddings: Nested) -> Tensor:
-    """All the embeddings as one `[tokens, hidden]`."""
-    return (
-        embeddings.reshape(-1, embeddings.shape[-1])
-        if isinstance(embeddings, Tensor)
-        else torch.cat(list(map(joined, embeddings)))
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

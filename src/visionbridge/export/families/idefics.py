@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
-from visionbridge.export.checks.reference import Inputs
+from visionbridge.checkpoints.image_features import Inputs
 from visionbridge.export.encoders import Layers
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import fixed_size

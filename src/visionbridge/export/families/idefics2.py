@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
-from visionbridge.export.checks.reference import Inputs
+from visionbridge.checkpoints.image_features import Inputs
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
-from visionbridge.export.checks.reference import Inputs, Nested, image_features
+from visionbridge.checkpoints.image_features import Inputs, Nested, image_features
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, size_of, unsupported
 from visionbridge.geometry import Tiles

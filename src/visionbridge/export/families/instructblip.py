@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from visionbridge.export.checks.reference import Inputs, Nested, image_features
+from visionbridge.checkpoints.image_features import Inputs, Nested, image_features
 from visionbridge.export.families import blip2
 from visionbridge.export.sources.base import Reader
 

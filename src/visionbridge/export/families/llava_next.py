@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
-from visionbridge.export.checks.reference import Inputs, stacked
+from visionbridge.checkpoints.image_features import Inputs
+from visionbridge.export.checks.reference import stacked
 from visionbridge.export.families import llava
 from visionbridge.export.processors import filter_of, size_of, unsupported
 from visionbridge.geometry import BestFit

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
-from visionbridge.export.checks.reference import Inputs, Nested, image_features
+from visionbridge.checkpoints.image_features import Inputs, Nested, image_features
 from visionbridge.export.encoders import merged_patches, state_indices
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported

@@ -4,10 +4,8 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torchvision
 from PIL import Image
 from transformers import BaseImageProcessor, LlavaImageProcessor, ProcessorMixin
@@ -27,24 +25,6 @@ _FILTERS: dict[int, Filter] = {
 _AREA_SETTINGS = {"min_pixels": "size.shortest_edge", "max_pixels": "size.longest_edge"}
 # LLaVA's own code pads an image to a square and then gives it to one of these, whose `do_pad` means something else.
 _PADDED_BY_LLAVA = "CLIPImageProcessor", "SiglipImageProcessor", "BitImageProcessor", "ViTImageProcessor"
-
-
-@dataclass(frozen=True)
-class Normalization:
-    """The tower sees `level * scale + shift`, for each of the three channels."""
-
-    scale: np.ndarray
-    shift: np.ndarray
-
-    @classmethod
-    def of(cls, images: BaseImageProcessor) -> "Normalization":
-        if hasattr(images, "data_config"):  # timm's
-            factor, mean, std = 1 / 255, images.data_config["mean"], images.data_config["std"]
-        else:
-            factor = images.rescale_factor if images.do_rescale else 1.0
-            mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
-        mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
-        return cls((factor / std).astype(np.float32), (-mean / std).astype(np.float32))
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from visionbridge.bundle import manifest
 from visionbridge.bundle.manifest import Source
 from visionbridge.bundle.probes import EmbeddingSample
 from visionbridge.bundle.text import Layout
+from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.export.checks.reference import Reference
-from visionbridge.export.processors.settings import Normalization
 from visionbridge.geometry import Geometry
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 
