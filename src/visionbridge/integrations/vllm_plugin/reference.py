@@ -1,0 +1,79 @@
+"""The embeddings of the served checkpoint's own tower, from transformers, in FP32 on the CPU.
+
+They are computed in a process of their own. It gives all of its memory back, and in it vLLM has not put its own config
+classes in place of transformers'.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from visionbridge.bundle.manifest import Manifest
+from visionbridge.checkpoints.image_features import Inputs, image_features, joined
+from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.partial_loading import load_tower
+from visionbridge.environment import choose_threads
+from visionbridge.errors import VisionBridgeError
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    revision: str | None
+    overrides: Mapping[str, Any]
+    """vLLM's `--hf-overrides`, which may change the tower's settings."""
+    tower_modules: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model_config: Any, manifest: Manifest) -> "Request":
+        if callable(model_config.hf_overrides) or model_config.hf_config_path:
+            raise VisionBridgeError("Its config comes from a function in hf_overrides, or from --hf-config-path.")
+        overrides = model_config.hf_overrides or {}
+        return cls(model_config.model, model_config.revision, overrides, manifest.source.tower_modules)
+
+
+@dataclass(frozen=True)
+class _Overridden(Checkpoint):
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def config(self) -> Any:
+        return self.load(AutoConfig, "config.json", **self.overrides)
+
+
+@torch.no_grad()
+def embeddings(request: Request, inputs: Inputs) -> np.ndarray:
+    """`[tokens, hidden]`. Only the tower's tensors are read."""
+    found = Checkpoint.find(request.model, request.revision)
+    checkpoint = _Overridden(found.location, found.revision, overrides=request.overrides)
+    return joined(image_features(load_tower(checkpoint, request.tower_modules).model, inputs)).numpy()
+
+
+def in_subprocess(request: Request, inputs: Inputs) -> np.ndarray:
+    # vLLM limits its workers' threads, and this process would inherit that.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(choose_threads(None))}
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "embeddings.npy"
+        command, given = [sys.executable, "-P", "-m", __name__, str(output)], pickle.dumps((request, dict(inputs)))
+        done = subprocess.run(command, input=given, capture_output=True, env=environment)
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").strip().splitlines()
+            killed = f"The process that ran it got signal {-done.returncode}, perhaps for lack of memory."
+            raise VisionBridgeError(lines[-1] if lines and done.returncode > 0 else killed)
+        return np.load(output)
+
+
+if __name__ == "__main__":
+    try:
+        np.save(sys.argv[1], embeddings(*pickle.load(sys.stdin.buffer)))
+    except VisionBridgeError as error:
+        sys.exit(str(error))

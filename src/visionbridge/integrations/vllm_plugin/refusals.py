@@ -1,0 +1,57 @@
+"""Settings of vLLM under which the bundle's tower would be bypassed, or would give the wrong embeddings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from visionbridge.errors import VisionBridgeError
+from visionbridge.integrations.vllm_plugin import BUNDLE_VARIABLE
+from visionbridge.integrations.vllm_plugin.families import FAMILIES
+from visionbridge.integrations.vllm_plugin.model import BundleTowerModel
+
+
+def without_video(limits: Mapping[str, Any]) -> dict[str, Any]:
+    """`--limit-mm-per-prompt` with no videos unless it names them, so that a request with one gets HTTP 400."""
+    return {"video": 0, **limits}
+
+
+def refuse_bypasses(config: Any) -> None:
+    """`config` is the engine's `VllmConfig`. Raises with every cause that applies."""
+    from vllm.model_executor.model_loader import get_model_architecture
+
+    model_class, _ = get_model_architecture(config.model_config)
+    if not issubclass(model_class, BundleTowerModel):
+        raise VisionBridgeError(
+            f"{BUNDLE_VARIABLE} is set, but vLLM would run {model_class.__module__}.{model_class.__name__}, whose "
+            f"tower the plugin cannot replace. It needs vLLM's own implementation (--model-impl vllm) of one of: "
+            f"{', '.join(FAMILIES)}."
+        )
+    if causes := [cause for cause, applies in _causes(config).items() if applies]:
+        raise VisionBridgeError(f"{BUNDLE_VARIABLE} cannot be used with these settings. {' '.join(causes)}")
+
+
+def _causes(config: Any) -> dict[str, bool]:
+    media, parallel = config.model_config.multimodal_config, config.parallel_config
+    lora, transfer = config.lora_config, config.ec_transfer_config
+    return {
+        "Images are turned off, by --language-model-only or --limit-mm-per-prompt.": (
+            media.get_limit_per_prompt("image") == 0
+        ),
+        "The plugin takes no video: remove it from --limit-mm-per-prompt, and remove --video-pruning-rate.": (
+            media.get_limit_per_prompt("video") > 0 or media.is_multimodal_pruning_enabled()
+        ),
+        "cudagraph_mm_encoder captures vLLM's own tower: turn it off, since the bundle's has its own CUDA graphs.": (
+            config.compilation_config.cudagraph_mm_encoder
+        ),
+        "--enable-tower-connector-lora cannot apply LoRA to a bundle: merge the adapter, and export that model.": (
+            lora is not None and lora.enable_tower_connector_lora
+        ),
+        "--weight-transfer-config would update the model's weights and not the bundle's.": (
+            config.weight_transfer_config is not None
+        ),
+        "An ec_consumer gets its embeddings from another server: set the variable on the ec_producer.": (
+            transfer is not None and transfer.is_ec_consumer and not transfer.is_ec_producer
+        ),
+        "Ray's workers may lack the plugin or its variables: use the mp backend.": (
+            parallel.use_ray or parallel.data_parallel_backend == "ray"
+        ),
+    }
