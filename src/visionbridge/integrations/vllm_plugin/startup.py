@@ -1,6 +1,8 @@
 """Loads the bundle in one of vLLM's workers, and checks that it suits the served model and vLLM's processor."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ def start_tower(settings: Settings, family: Family, model_config: Any, device: t
     from vllm.distributed import get_tensor_model_parallel_rank
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    with torch.device("cpu"):
+    with _usual_defaults():
         encoder = load_encoder(settings, device)
         source, config = encoder.manifest.source, model_config.hf_config
         if source.family != config.model_type:
@@ -41,6 +43,18 @@ def start_tower(settings: Settings, family: Family, model_config: Any, device: t
             _check_sample(tower, processor, model_config, settings)
     log.info("visionbridge runs the tower: %s in %s, %s", settings.bundle, encoder.precision, encoder.tower.description)
     return tower
+
+
+@contextmanager
+def _usual_defaults() -> Iterator[None]:
+    """vLLM builds a model with its own device and dtype as torch's defaults, under which processors would round."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def load_encoder(settings: Settings, device: torch.device) -> Encoder:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from visionbridge.integrations.vllm_plugin.families import Family, Fields, Tiled
 from visionbridge.integrations.vllm_plugin.pixels import PixelFormat
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.arrays import embeddings_like, to_numpy
-from visionbridge.runtime.batching import BatchKey, split_items
-from visionbridge.runtime.features import Array
+from visionbridge.runtime.batching import BatchKey, find_repeats, split_items
+from visionbridge.runtime.features import Array, ImageFeatures
 from visionbridge.runtime.postprocess.ordering import in_llm_order
 from visionbridge.runtime.requests import geometry_of
+from visionbridge.runtime.session import Session
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,15 @@ class BundleTower:
         DeepStack's layers are appended on the last axis. On a GPU the embeddings never leave it, and are complete on
         return. The pixels do come to the host, which waits for vLLM's stream and fails inside a CUDA graph's capture.
         """
-        images, embeddings = self.read(fields), []
-        for image, output in zip(images, self._run(images), strict=True):
-            features = in_llm_order(self.encoder.manifest, image.plan, output)
-            layers = [features.embeddings, *(() if features.deepstack is None else features.deepstack)]
-            # A copy, so that vLLM's cache of embeddings holds PyTorch's memory, which vLLM accounts for.
-            embeddings.append(torch.cat([embeddings_like(layer, like) for layer in layers], dim=1))
-        return embeddings
+        images, features = self.read(fields), []
+        with self.encoder.tower.session() as session:
+            for (plan, _), output in zip(images, self._run(session, images), strict=True):
+                image = in_llm_order(self.encoder.manifest, plan, output)
+                # What unpadding computes is not in the memory that a GPU backend keeps safe for vLLM's stream.
+                features.append(image.copied(partial(session.copy, on_device=True)) if plan.unpadding else image)
+        return [_as_tensor(image, like) for image in features]
 
-    def _run(self, images: list[TiledImage]) -> list[Array]:
+    def _run(self, session: Session, images: list[TiledImage]) -> list[Array]:
         """The tower's output for each image. Tiles, or pictures with the same grid, share a batch."""
         batches: dict[BatchKey, dict[int, np.ndarray]] = defaultdict(dict)
         for index, (plan, tiles) in enumerate(images):
@@ -64,7 +66,14 @@ class BundleTower:
         outputs = {}
         for key, members in batches.items():
             batch = key.batch(geometry_of(self.encoder.manifest), np.concatenate(list(members.values())))
-            output = self.encoder.tower.run(batch, on_device=True)
+            output = session.run(batch, find_repeats(batch.items))
             for index, items in members.items():
                 outputs[index], output = output[: len(items)], output[len(items) :]
+        session.finish()
         return [outputs[index] for index in range(len(images))]
+
+
+def _as_tensor(image: ImageFeatures, like: Tensor) -> Tensor:
+    """Always a copy, so that vLLM's cache of embeddings holds PyTorch's memory, which vLLM accounts for."""
+    layers = [image.embeddings, *(() if image.deepstack is None else image.deepstack)]
+    return torch.cat([embeddings_like(layer, like) for layer in layers], dim=1)

@@ -1,0 +1,39 @@
+"""The vLLM plugin over the TensorRT backend, in a stand-in for vLLM."""
+
+import cupy
+import pytest
+from support import pictures
+from vllm_stand_in import Vllm
+
+from visionbridge import VisionBridgeError
+from visionbridge.bundle.gates import compare_embeddings
+from visionbridge.integrations.pytorch import torch_device
+
+pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]
+IMAGES = pictures((90, 60), (40, 100), (90, 60))
+
+
+@pytest.mark.parametrize("name", ["llava-next", "qwen3-vl"])
+def test_embeddings_match_the_cpu_s_and_stay_on_the_device(name, exported, with_engine, device, monkeypatch):
+    family, images = exported(name), [*IMAGES, IMAGES[0]]
+    (on_cpu := Vllm(monkeypatch)).start(family, backend="cpu", compare_tower="0")
+    expected = on_cpu.embed(images)
+    vllm = Vllm(monkeypatch)
+    with torch_device():
+        tower = vllm.start(family, with_engine(name)).visionbridge_tower
+    assert (tower.encoder.backend, tower.encoder.precision) == ("tensorrt", "fp16")
+    if device is not None:
+        monkeypatch.delattr(cupy.ndarray, "get")  # the only way from the simulated device to the host
+    for _ in range(4):  # the backend captures a CUDA graph once a shape has recurred
+        ours = vllm.embed(images)
+        assert {embeddings.device for embeddings in ours} == {torch_device()}
+        pairs = [(a.cpu().numpy(), b.numpy()) for a, b in zip(ours, expected, strict=True)]
+        assert compare_embeddings(pairs, "fp16").failures == ()
+    tower.encoder.close()
+
+
+def test_a_server_whose_images_outgrow_the_engine_stops_at_its_start(exported, with_engine, monkeypatch):
+    family = exported("qwen3-vl")
+    size = type(family.processor.image_processor.size)(shortest_edge=256, longest_edge=1000 * 8 * 8)
+    with pytest.raises(VisionBridgeError, match="up to 961 tokens"):
+        Vllm(monkeypatch).start(family, with_engine("qwen3-vl"), {"media.mm_processor_kwargs": {"size": size}})

@@ -1,0 +1,216 @@
+"""The vLLM plugin, in a stand-in for vLLM, against each model's own embeddings."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace as Namespace
+
+import numpy as np
+import published
+import pytest
+import torch
+from own import reference_rows
+from PIL import Image
+from support import pictures, relative_error
+from tiny import MODELS
+from vllm_stand_in import LANGUAGE, StockModel, Vllm, VLLMValidationError, stock_class
+
+from visionbridge import GateError, VisionBridgeError
+from visionbridge.errors import UnavailableError
+from visionbridge.integrations.vllm_plugin import families, startup
+from visionbridge.integrations.vllm_plugin.settings import Settings
+
+NOT_IN_VLLM = "instructblip", "idefics", "idefics2", "blip2-t5"
+# The first and the third share a grid, and so a batch. The blank one has equal tiles.
+IMAGES = [*pictures((90, 60), (40, 100), (90, 60)), Image.new("RGB", (60, 64), "white")]
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    return Vllm(monkeypatch)
+
+
+def own_embeddings(family, image):
+    layers = 1 + len(getattr(family.model.config.vision_config, "deepstack_visual_indexes", ()))
+    return np.hstack(np.split(reference_rows(family.model, family.processor, image), layers))
+
+
+def tuned(name, family, folder, part):
+    """The family's checkpoint, with a small change to the last matrix of one part."""
+    model, processor = MODELS[name]()
+    *_, weight = (x for key, x in model.named_parameters() if part in key and x.ndim == 2)
+    weight.data[0] *= 1.02
+    return replace(family, model=model, checkpoint=published.save(name, model, processor, folder))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in NOT_IN_VLLM])
+def test_each_family_gets_its_own_embeddings_from_normalized_and_from_8_bit_pixels(name, exported, monkeypatch):
+    family = exported(name)
+    # vLLM assumes a bound of 9 tiles, as in the real OneVision checkpoints. The tiny one has 4.
+    bounded = families.Family(partial(families._any_resolution, 4))
+    monkeypatch.setitem(families.FAMILIES, "LlavaOnevisionForConditionalGeneration", bounded)
+    expected = [own_embeddings(family, image) for image in IMAGES]
+    for raw in False, True:
+        vllm = Vllm(monkeypatch)
+        vllm.start(family, settings={"media.mm_device_do_normalize": raw}, compare_tower="1" if raw else "0")
+        for ours, theirs in zip(vllm.embed(IMAGES), expected, strict=True):
+            assert relative_error(ours.numpy(), theirs) < 1e-4
+    left = {name for name, _ in vllm.model.named_parameters() if not set(name.split(".")) & {*LANGUAGE}}
+    assert all(name.startswith(("image_newline", "query_tokens", "audio_tower", "embed_audio")) for name in left)
+
+
+def test_onevision_has_as_many_embeddings_as_vllm_assumes_and_not_as_its_config_says(vllm, exported):
+    family, (image,) = exported("llava-onevision"), pictures((96, 96))
+    vllm.start(family)
+    assert len(vllm.embed([image])[0]) == 16 + 12 * 13 > len(own_embeddings(family, image))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen2.5-vl"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_gets_embeddings_in_its_dtype(vllm, exported, name, dtype):
+    family = exported(name)
+    vllm.start(family, settings={"model.dtype": dtype})
+    (ours,) = vllm.embed(IMAGES[:1])
+    assert ours.dtype == dtype
+    assert relative_error(ours.float().numpy(), own_embeddings(family, IMAGES[0])) < torch.finfo(dtype).eps
+
+
+def test_unset_it_imports_nothing_and_the_entry_point_names_it():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    module, function = project["entry-points"]["vllm.general_plugins"]["visionbridge"].split(":")
+    code = f"import sys, {module} as m; m.{function}(); print(*sys.modules)"
+    environment = os.environ | {"VISIONBRIDGE_BUNDLE": ""}
+    loaded = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
+    assert not {"numpy", "torch", "PIL", "msgspec", f"{module}.hooks"} & set(loaded)
+
+
+def test_the_tower_s_weights_are_dropped_once_and_an_update_is_refused(vllm, exported):
+    visual = vllm.start(exported("qwen2.5-vl")).visual
+    assert visual.spatial_merge_size == 2 and visual.merger.ln_q.weight.is_meta
+    assert visual.load_weights(iter([("merger.ln_q.weight", torch.ones(2))])) == set()
+    with pytest.raises(VisionBridgeError, match="cannot be updated"):
+        visual.load_weights(iter([("merger.ln_q.weight", torch.zeros(2))]))
+    with pytest.raises(VisionBridgeError, match="called its own tower"):
+        visual(torch.ones(1))
+
+
+def test_other_inputs_stay_vllm_s_and_video_is_off_and_the_compile_cache_is_apart(vllm, tiled):
+    assert vllm.start(tiled).embed_multimodal(image_embeds=torch.ones(1, 4, 48)) == "vLLM's own"
+    assert vllm.config.model_config.multimodal_config.get_limit_per_prompt("video") == 0
+    assert vllm.config.additional_config["visionbridge"]["bundle"] == str(tiled.bundle)
+
+
+def test_a_request_cannot_change_the_processor_s_settings(vllm, tiled):
+    vllm.start(tiled, settings={"media.mm_processor_kwargs": {"do_image_splitting": False}})
+    assert len(vllm.embed(IMAGES[:1])[0]) == 4
+    vllm.processor("", IMAGES, do_image_splitting=False)
+    with pytest.raises(VLLMValidationError, match="cannot set do_normalize"):
+        vllm.processor("", IMAGES, do_normalize=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"limits": {"image": 0}}, "Images are turned off"),
+        ({"limits": {"video": 1}}, "takes no video"),
+        ({"media.is_multimodal_pruning_enabled": lambda: True}, "video-pruning-rate"),
+        ({"compilation_config.cudagraph_mm_encoder": True}, "cudagraph_mm_encoder"),
+        ({"lora_config": Namespace(enable_tower_connector_lora=True)}, "LoRA"),
+        ({"weight_transfer_config": Namespace()}, "weight-transfer-config"),
+        ({"ec_transfer_config": Namespace(is_ec_consumer=True, is_ec_producer=False)}, "ec_consumer"),
+        ({"parallel_config.use_ray": True}, "Ray"),
+        ({"parallel_config.data_parallel_backend": "ray"}, "Ray"),
+        ({"model.stock_class": stock_class("TransformersMultiModalForCausalLM")}, "cannot replace"),
+        ({"model.stock_class": stock_class("Idefics3ForConditionalGeneration", "another.plugin")}, "another.plugin"),
+        ({"media.mm_processor_kwargs": {"image_mean": (0.45, 0.5, 0.5)}}, "normalization"),
+        ({"media.mm_processor_kwargs": {"do_normalize": False}, "model.dtype": torch.bfloat16}, "normalization"),
+        ({"media.mm_processor_kwargs": {"max_image_size": {"longest_edge": 48}}}, r"shape \[\d+, 48, 48, 3\]"),
+        ({"model.hf_overrides": {"vision_config": {"layer_norm_eps": 0.1}}}, "does not match"),
+        ({"model.hf_overrides": lambda config: config}, "cannot be compared.*COMPARE_TOWER=0"),
+    ],
+)
+def test_a_setting_that_would_bypass_the_tower_or_make_it_wrong_stops_the_server(vllm, tiled, settings, cause):
+    with pytest.raises(VisionBridgeError, match=cause):
+        vllm.start(tiled, settings=settings)
+
+
+def test_lora_on_the_llm_and_an_encoder_server_are_allowed(vllm, tiled):
+    lora, producer = Namespace(enable_tower_connector_lora=False), Namespace(is_ec_consumer=True, is_ec_producer=True)
+    vllm.start(tiled, settings={"lora_config": lora, "ec_transfer_config": producer})
+    assert relative_error(vllm.embed(IMAGES[:1])[0].numpy(), own_embeddings(tiled, IMAGES[0])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("served", "bundled", "cause"),
+    [
+        ("gemma3", "llava-clip", "is of a llava model"),
+        ("llava-clip", "pixtral", "made tiles of the shape"),
+        ("llava-clip", "llava-siglip", "does not match"),
+    ],
+)
+def test_another_model_s_bundle_stops_the_server(vllm, exported, served, bundled, cause):
+    with pytest.raises(VisionBridgeError, match=cause):
+        vllm.start(exported(served), exported(bundled).bundle)
+
+
+def test_another_width_stops_the_server_even_with_no_comparison(vllm, tiled):
+    config = type(tiled.model.config).from_dict(tiled.model.config.to_dict())
+    config.text_config.hidden_size = 96
+    with pytest.raises(VisionBridgeError, match=r"of width 48, and vLLM expects \d+ of width 96"):
+        vllm.start(tiled, settings={"model.hf_config": config}, compare_tower="0")
+
+
+def test_a_fine_tune_passes_only_if_it_left_the_tower_alone(monkeypatch, exported, tmp_path):
+    family = exported("smolvlm")
+    Vllm(monkeypatch).start(tuned("smolvlm", family, tmp_path / "llm", "text_model"))
+    changed = tuned("smolvlm", family, tmp_path / "tower", "vision_model")
+    with pytest.raises(GateError, match="does not match the tower"):
+        Vllm(monkeypatch).start(changed)
+    Vllm(monkeypatch).start(changed, compare_tower="0")
+
+
+def test_the_reference_runs_in_a_process_of_its_own(monkeypatch, tiled, caplog):
+    caplog.set_level("INFO", "vllm.visionbridge")
+    Vllm(monkeypatch, in_subprocess=True).start(tiled)
+    assert "mean cosine of 1.000000" in caplog.text
+
+
+def test_a_vllm_whose_hooks_have_moved_stops_with_its_version(monkeypatch, tiled):
+    moved = r"vLLM 9\.9 is not as the visionbridge plugin expects.*"
+    vllm = Vllm(monkeypatch)
+    del vllm.registry.resolve_model_cls
+    with pytest.raises(UnavailableError, match=moved + "resolve_model_cls"):
+        vllm.start(tiled)
+    monkeypatch.setitem(families.FAMILIES, name := type(tiled.model).__name__, families.Family(families._qwen))
+    with pytest.raises(UnavailableError, match=moved):
+        Vllm(monkeypatch).start(tiled)
+    monkeypatch.delattr(StockModel, "embed_multimodal")
+    with pytest.raises(UnavailableError, match=moved + f"{name} has no embed_multimodal"):
+        Vllm(monkeypatch).start(tiled)
+
+
+def test_a_later_stage_of_a_pipeline_loads_no_bundle(vllm, tiled, tmp_path):
+    vllm.is_first_stage = False
+    assert not hasattr(vllm.start(tiled, tmp_path / "absent"), "visionbridge_tower")
+
+
+def test_the_variables_choose_the_backend_and_the_precision(monkeypatch, exported):
+    family = exported("idefics3")
+    encoder = Vllm(monkeypatch).start(family, backend="cpu", precision="int8").visionbridge_tower.encoder
+    assert (encoder.backend, encoder.precision) == ("cpu", "int8")
+    with pytest.raises(VisionBridgeError, match="Unknown backend 'fast'"):
+        Vllm(monkeypatch).start(family, backend="fast")
+    with pytest.raises(VisionBridgeError, match="must be 0 or 1"):
+        Vllm(monkeypatch).start(family, compare_tower="no")
+
+
+def test_a_server_on_a_gpu_does_not_fall_back_to_the_cpu_unasked(tiled, monkeypatch):
+    on_cpu = startup.Encoder.load(tiled.bundle, "cpu")
+    monkeypatch.setattr(startup.Encoder, "load", lambda *arguments, **options: on_cpu)
+    with pytest.raises(UnavailableError, match="no GPU backend"):
+        startup.load_encoder(Settings("any"), torch.device("cuda", 0))
+    assert startup.load_encoder(Settings("any", "cpu"), torch.device("cuda", 0)) is on_cpu
