@@ -138,6 +138,12 @@ def test_a_setting_that_would_bypass_the_tower_or_make_it_wrong_stops_the_server
         vllm.start(tiled, settings=settings)
 
 
+def test_the_rust_frontend_stops_the_server(vllm, tiled, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(VisionBridgeError, match="Rust frontend"):
+        vllm.start(tiled)
+
+
 def test_lora_on_the_llm_and_an_encoder_server_are_allowed(vllm, tiled):
     lora, producer = Namespace(enable_tower_connector_lora=False), Namespace(is_ec_consumer=True, is_ec_producer=True)
     vllm.start(tiled, settings={"lora_config": lora, "ec_transfer_config": producer})

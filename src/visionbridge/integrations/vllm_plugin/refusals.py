@@ -1,5 +1,6 @@
 """Settings of vLLM under which the bundle's tower would be bypassed, or would give the wrong embeddings."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,9 @@ def _causes(config: Any) -> dict[str, bool]:
         ),
         "An ec_consumer gets its embeddings from another server: set the variable on the ec_producer.": (
             transfer is not None and transfer.is_ec_consumer and not transfer.is_ec_producer
+        ),
+        "The Rust frontend makes pixels that the plugin cannot check: unset VLLM_USE_RUST_FRONTEND.": (
+            os.environ.get("VLLM_USE_RUST_FRONTEND", "0") not in ("", "0")
         ),
         "Ray's workers may lack the plugin or its variables: use the mp backend.": (
             parallel.use_ray or parallel.data_parallel_backend == "ray"
