@@ -17,6 +17,7 @@ from visionbridge.integrations.vllm_plugin.settings import BACKEND_VARIABLE, COM
 from visionbridge.integrations.vllm_plugin.tower import BundleTower
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.requests import geometry_of
 
 log = logging.getLogger("vllm.visionbridge")  # under vLLM's name, so that it goes to vLLM's log
 
@@ -72,8 +73,10 @@ def load_encoder(settings: Settings, device: torch.device) -> Encoder:
 
 def _check_largest_image(tower: BundleTower, processor: Any) -> None:
     """Now, since an image that does not fit would stop the server when a client sent it."""
-    ((plan, tiles),) = tower.read(processor.get_dummy_mm_inputs({"image": 1})["mm_kwargs"].get_data())
-    if plan.native and not tower.encoder.tower.max_batch(tuple(tiles.shape)):
+    if not geometry_of(tower.encoder.manifest).is_native:  # any number of tiles can be split into batches
+        return
+    ((_, tiles),) = tower.read(processor.get_dummy_mm_inputs({"image": 1})["mm_kwargs"].get_data())
+    if not tower.encoder.tower.max_batch(tuple(tiles.shape)):
         raise VisionBridgeError(
             f"vLLM's processor makes images of up to {len(tiles)} tokens, which the bundle's engine cannot take. Lower "
             "that with --mm-processor-kwargs, or export and build the bundle for larger images."
