@@ -16,10 +16,10 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from transformers import PreTrainedModel
 
 from visionbridge.bundle.folder import Bundle
+from visionbridge.checkpoints.image_features import Inputs, Nested, joined
 from visionbridge.environment import cores
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.checks.items import our_items
-from visionbridge.export.checks.reference import Inputs, Nested, joined
 from visionbridge.export.processors.settings import settings_of
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.export.tracing import quietly

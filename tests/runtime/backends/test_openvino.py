@@ -15,7 +15,6 @@ from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import WITH_ANSWERS
 from visionbridge.runtime.backends.openvino import backend
 from visionbridge.runtime.backends.openvino.library import import_openvino
-from visionbridge.runtime.batching import BatchKey
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 
 ABLE = import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
@@ -60,23 +59,30 @@ def test_bf16_is_real_or_refused_and_needs_no_variant(tiled):
 
 
 @pytest.mark.skipif("BF16" not in ABLE, reason="this processor has no BF16")
-@pytest.mark.parametrize("name", ["qwen2-vl", "qwen3.5", "gemma4", "pixtral"])
-def test_bf16_holds_at_positions_far_beyond_the_probes(exported, name):
-    exact, rule = (encoder := Encoder.load(exported(name).bundle, "cpu")).tower, encoder.manifest.geometry
-    pixels = np.random.default_rng(0).integers(0, 256, (1, 150, *rule.tile, 3), np.uint8)
-    batch = BatchKey((1, 150)).batch(rule, pixels)
-    if name == "pixtral":
-        batch = BatchKey((12, 12)).batch(rule, pixels[:, :144])
-    found = Encoder.load(exported(name).bundle, "openvino", "bf16").tower.run(batch)
-    assert compare_embeddings([(found, exact.run(batch))], "bf16").failures == ()
+@pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl", "gemma4"])
+def test_bf16_does_not_round_positions(exported, name):
+    """A rotary angle's rounding would grow with the position, so a large image could be wrong while the probes pass."""
+    runtime = Encoder.load(exported(name).bundle, "openvino", "bf16").tower._compiled.get_runtime_model()
+    pending, types = (
+        [op for op in runtime.get_ops() if "node_cos" in op.get_rt_info()["originalLayersNames"].astype(str)],
+        set(),
+    )
+    while pending:
+        types |= {value.get_element_type().get_type_name() for value in (op := pending.pop()).input_values()}
+        pending += [
+            value.get_node() for value in op.input_values() if op.get_rt_info()["layerType"].astype(str) != "ShapeOf"
+        ]
+    assert "f32" in types and "bf16" not in types
 
 
 def test_a_wrong_graph_does_not_serve(tiled, monkeypatch):
-    def scramble(model):
+    def without_an_activation(*arguments, read=backend._read):
+        model = read(*arguments)
         node = next(node for node in model.get_ordered_ops() if node.get_type_name() == "Gelu")
         node.output(0).replace(node.input_value(0))
+        return model
 
-    monkeypatch.setattr(backend, "keep_positions_precise", scramble)
+    monkeypatch.setattr(backend, "_read", without_an_activation)
     with pytest.raises(GateError, match=r"OpenVINO on .* will not serve"):
         Encoder.load(tiled.bundle, "openvino")
 

@@ -1,9 +1,8 @@
 """PyTorch's side of every comparison."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,26 +11,12 @@ from torch import Tensor
 from transformers import BaseImageProcessor, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.batches import Batch
+from visionbridge.checkpoints.image_features import Inputs, Nested, features_from, image_features, joined
+from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.export.checks.items import frames_of, grid_batch, picture_of
-from visionbridge.export.processors.settings import Normalization, using_processor
+from visionbridge.export.processors.settings import using_processor
 from visionbridge.geometry import Geometry
 from visionbridge.runtime.batching import BatchKey
-
-Inputs = Mapping[str, Any]
-"""What an image processor returns."""
-Nested: TypeAlias = Tensor | Sequence["Nested"]
-"""Tensors of embeddings, in lists to any depth."""
-
-
-def image_features(model: PreTrainedModel, inputs: Inputs) -> Nested:
-    """The model's own `get_image_features`, with any DeepStack embeddings after the rest."""
-    return _features_from(model.get_image_features, inputs)
-
-
-def _features_from(method: Callable[..., Any], inputs: Inputs) -> Nested:
-    taken = inspect.signature(method).parameters
-    output = method(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
-    return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
 
 def stacked(inputs: Inputs, images: BaseImageProcessor) -> Sequence[Tensor]:
@@ -42,15 +27,6 @@ def stacked(inputs: Inputs, images: BaseImageProcessor) -> Sequence[Tensor]:
 def stacked_frames(inputs: Inputs, videos: Any) -> Tensor:
     values = inputs["pixel_values_videos" if "pixel_values_videos" in inputs else "pixel_values"]
     return values.reshape(-1, *values.shape[-3:])
-
-
-def joined(embeddings: Nested) -> Tensor:
-    """All the embeddings as one `[tokens, hidden]`."""
-    return (
-        embeddings.reshape(-1, embeddings.shape[-1])
-        if isinstance(embeddings, Tensor)
-        else torch.cat(list(map(joined, embeddings)))
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +91,7 @@ class Reference:
         """From the processor's result for one video: `[tokens, hidden]`, with any DeepStack layers after the rest."""
         if "pixel_values_videos" not in inputs:  # The model takes frames as it does tiles.
             return self._run(self.calls.features, inputs)
-        return self._run(lambda model, given: _features_from(model.get_video_features, given), inputs)
+        return self._run(lambda model, given: features_from(model.get_video_features, given), inputs)
 
     def image_embeddings(self, image: Image.Image) -> np.ndarray:
         return self._run(self.calls.features, self.inputs([image]))

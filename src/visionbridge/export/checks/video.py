@@ -13,11 +13,12 @@ from transformers.video_utils import VideoMetadata
 from visionbridge.bundle.gates import EmbeddingComparison, PixelComparison
 from visionbridge.bundle.limits import Limits
 from visionbridge.bundle.manifest import GateResult, Manifest
+from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.export.checks.host_gates import prompt_difference, prompt_gate
 from visionbridge.export.checks.items import grid_batch
 from visionbridge.export.checks.reference import Inputs, Reference
 from visionbridge.export.checks.reference_outputs import Case
-from visionbridge.export.processors.settings import Normalization, using_processor
+from visionbridge.export.processors.settings import using_processor
 from visionbridge.geometry.plans import Cut, PreprocessingPlan
 from visionbridge.runtime.backends.base import Backend, NotFiniteError
 from visionbridge.runtime.batching import BatchKey

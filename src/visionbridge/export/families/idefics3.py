@@ -6,7 +6,7 @@ from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, 
 
 from visionbridge.bundle.text import Layout
 from visionbridge.bundle.video import VideoSettings
-from visionbridge.export.checks.reference import Inputs, Nested, image_features
+from visionbridge.checkpoints.image_features import Inputs, Nested, image_features
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
 from visionbridge.export.processors.video import VideoSupport, layout_of, sampling_of, video_processor

@@ -8,8 +8,9 @@ from transformers import ProcessorMixin
 
 from visionbridge.bundle.text import VideoLayout
 from visionbridge.bundle.video import MOST_FRAMES, Sampling, VideoSettings
+from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.errors import VisionBridgeError
-from visionbridge.export.processors.settings import Normalization, fixed_size, unsupported
+from visionbridge.export.processors.settings import fixed_size, unsupported
 from visionbridge.export.processors.tokenizers import token_id
 from visionbridge.geometry import FixedSize, Geometry
 

@@ -11,7 +11,7 @@ from visionbridge.errors import BackendError, UnavailableError, summary
 from visionbridge.runtime.backends.base import Backend, ClosedError, LoadSettings
 from visionbridge.runtime.backends.host import HostBackend
 from visionbridge.runtime.backends.openvino.library import import_openvino
-from visionbridge.runtime.backends.openvino.rewriting import keep_positions_precise, use_integer_products
+from visionbridge.runtime.backends.openvino.rewriting import use_integer_products
 from visionbridge.runtime.backends.self_check import self_check
 
 _TYPES: dict[Precision, str] = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
@@ -41,7 +41,6 @@ class OpenVinoBackend(HostBackend):
         }
         try:
             model = _read(core, settings)
-            keep_positions_precise(model)
             if precision == "int8":
                 use_integer_products(model)
             self._compiled = core.compile_model(model, "CPU", config)

@@ -1,4 +1,4 @@
-"""Changes to a graph that OpenVINO has read, which it needs in order to be both fast and right."""
+"""Puts an INT8 graph that OpenVINO has read into the form that it has fast kernels for."""
 
 from typing import Any
 
@@ -8,22 +8,6 @@ from visionbridge.runtime.backends.openvino.library import import_openvino
 
 _RESTORING = "Multiply", "Subtract", "Convert", "Reshape"
 """What `DequantizeLinear` becomes as it is read."""
-
-
-def keep_positions_precise(model: Any) -> None:
-    """Keep in FP32 all that is worked out from the tables alone, such as rotary angles.
-
-    In BF16, an angle's rounding grows with the position. A large image would be wrong while the probes passed.
-    """
-    pixels, *tables = (parameter.get_instance_id() for parameter in model.get_parameters())
-    from_pixels, from_tables = {pixels}, set(tables)
-    for node in model.get_ordered_ops():
-        sources = {value.get_node().get_instance_id() for value in node.input_values()}
-        if sources & from_pixels and node.get_type_name() != "ShapeOf":
-            from_pixels.add(node.get_instance_id())
-        elif sources & from_tables:
-            from_tables.add(node.get_instance_id())
-            node.get_rt_info()["precise_0"] = ""
 
 
 def use_integer_products(model: Any) -> None:
