@@ -68,7 +68,8 @@ def test_bf16_does_not_round_positions(exported, name):
         set(),
     )
     while pending:
-        types |= {value.get_element_type().get_type_name() for value in (op := pending.pop()).input_values()}
+        op = pending.pop()
+        types |= {value.get_element_type().get_type_name() for value in op.input_values()}
         pending += [
             value.get_node() for value in op.input_values() if op.get_rt_info()["layerType"].astype(str) != "ShapeOf"
         ]
