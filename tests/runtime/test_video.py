@@ -162,6 +162,8 @@ def test_bad_videos_are_named(load, make, cause):
 def test_what_takes_no_video_says_so(load):
     with pytest.raises(VisionBridgeError, match="Its model takes none"):
         load("llava-clip").encode([FILE])
+    with pytest.raises(VisionBridgeError, match="Its model takes none"):
+        load("llava-clip").encode_messages([{"role": "user", "content": [{"type": "video", "video": FILE}]}])
     with pytest.raises(VisionBridgeError, match="only by the reduction 'resize'"):
         load("smolvlm").encode([FILE], max_tokens=9, reduction="average")
 

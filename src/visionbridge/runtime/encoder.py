@@ -192,7 +192,7 @@ class Encoder(Bridge):
             VisionBridgeError: As `encode` does; or the messages are malformed, or the template refuses them or would
                 leave a part of them out.
         """
-        conversation = read_messages(messages)
+        conversation = read_messages(messages, self.manifest)
         text = self.template.render(conversation, tools, add_generation_prompt, variables)
         options = self.options(max_tokens, reduction, text, conversation.images > 1)
         requests = (

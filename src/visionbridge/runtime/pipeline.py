@@ -103,7 +103,7 @@ def _in_groups(
 
 
 def tiles_made_by(session: Session, request: ImageRequest) -> np.ndarray:
-    """One image's tiles as this session makes them, for comparing with another's."""
+    """One image's tiles as a session makes them, for comparing with another's."""
     (tiles,) = [session.copy(window.tiles) for window in session.make_tiles([_plan(session, request)])]
     return tiles
 

@@ -159,7 +159,7 @@ class Bridge:
         Raises:
             VisionBridgeError: The messages are malformed, or the template refuses them or would leave a part out.
         """
-        return self.template.render(read_messages(messages), tools, add_generation_prompt, variables)
+        return self.template.render(read_messages(messages, self.manifest), tools, add_generation_prompt, variables)
 
     def escape(self, text: str) -> str:
         """A user's text, made safe to put into a chat template or a prompt.

@@ -12,7 +12,7 @@ from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.images import ImageSource
 from visionbridge.runtime.media.video.clips import Video, holds_video
 from visionbridge.runtime.requests import ImageRequest, Options
-from visionbridge.runtime.video_requests import Request, VideoRequest
+from visionbridge.runtime.video_requests import Request, VideoRequest, video_settings
 
 Messages = Sequence[Mapping[str, Any] | Any]
 """Each message is a dict with a `role` and a `content`, or an object of the `openai` package."""
@@ -89,8 +89,11 @@ def _is_video(value: Any) -> bool:
     return value.timestamps is not None if isinstance(value, ImageFeatures) else holds_video(value)
 
 
-def read_messages(messages: Messages) -> Conversation:
-    """Raises for anything that is not text, an image or a video, since it would be left out of the prompt."""
+def read_messages(messages: Messages, manifest: Manifest | None = None) -> Conversation:
+    """Raises for anything that is not text, an image or a video, since it would be left out of the prompt.
+
+    With a manifest, it also raises for a video if that bundle takes none.
+    """
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise VisionBridgeError("messages must be a list of at least one message, each with a role and a content.")
     plain, attachments = [], []
@@ -112,6 +115,9 @@ def read_messages(messages: Messages) -> Conversation:
         elif content is not None or not message.get("tool_calls"):
             raise VisionBridgeError(f"The content of {name} must be a string or a list of parts.")
         plain.append(message)
+    for video in attachments:
+        if manifest is not None and video.video is not None:
+            video_settings(manifest, video.name)
     return Conversation(plain, attachments)
 
 

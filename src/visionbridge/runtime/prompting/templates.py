@@ -46,11 +46,8 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The text, with a marker for each image. What the messages say stays text, whatever tokens it holds."""
-        if video := next((one for one in conversation.attachments if one.video is not None), None):
-            if self._how.video is None:
-                raise VisionBridgeError(f"{video.name} is a video, and this bundle takes none.")
-            if self._for_video is not None:
-                return self._for_video.render(conversation, tools, add_generation_prompt, variables)
+        if self._for_video is not None and conversation.images < len(conversation.attachments):
+            return self._for_video.render(conversation, tools, add_generation_prompt, variables)
         if self._source is None:
             return self._without_template(conversation, tools)
         if reserved := [name for name in variables or {} if name in _RESERVED or name in self._how.special_tokens]:

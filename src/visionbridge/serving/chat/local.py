@@ -75,7 +75,7 @@ class LocalChat:
         if asked.model not in (None, self._name):
             message = f"The model {shortened(asked.model)} is not served here. The model is {self._name!r}."
             raise Refusal(404, message, code="model_not_found", param="model")
-        conversation = read_messages(asked.messages)
+        conversation = read_messages(asked.messages, exchange.service.encoder.manifest)
         text = exchange.service.encoder.template.render(conversation, variables=asked.chat_template_kwargs)
         return asked, conversation, text
 
