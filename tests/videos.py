@@ -1,8 +1,16 @@
 """What the tests of video share."""
 
 import torch
+from transformers.video_utils import VideoMetadata
 
 VIDEO_FAMILIES = "smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "llava-onevision", "internvl", "gemma4"
+
+
+def own_video_inputs(processor, frames, fps=2):
+    """The processor's result for a question about these frames, of which it takes all."""
+    count = len(frames)
+    metadata = VideoMetadata(count, fps, duration=count / fps, frames_indices=list(range(count)))
+    return own_inputs(processor, None, frames, metadata)[1]
 
 
 def own_inputs(processor, video, frames, metadata, image=None):

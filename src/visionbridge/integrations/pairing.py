@@ -8,6 +8,7 @@ from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, ImageFeatures
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.prompting.messages import Messages
+from visionbridge.runtime.prompting.video import item_times
 
 
 def prompt_text(bridge: Bridge, given: str | Messages) -> str:
@@ -39,7 +40,7 @@ def with_deepstack(image: ImageFeatures) -> np.ndarray:
 
 
 def patch_grid(bridge: Bridge, image: ImageFeatures) -> list[int] | None:
-    """Frames, and rows and columns of patches, from which a stack works out M-RoPE positions. None without M-RoPE."""
+    """Items in time, and rows and columns of patches, from which a stack works out M-RoPE. None without M-RoPE."""
     rule = bridge.manifest.geometry
     if bridge.text.layout.positions != "mrope" or rule is None or (grid := rule.patch_grid(*image.grid)) is None:
         return None
@@ -47,4 +48,17 @@ def patch_grid(bridge: Bridge, image: ImageFeatures) -> list[int] | None:
         raise VisionBridgeError(
             "This stack places embeddings on a whole grid, so selected ones would get wrong positions."
         )
-    return [1, *grid]
+    video = bridge.text.video
+    return [1 if video is None or image.timestamps is None else len(item_times(video, image)), *grid]
+
+
+def kind_of(image: ImageFeatures) -> str:
+    return "image" if image.timestamps is None else "video"
+
+
+def by_kind(images: Sequence[ImageFeatures]) -> dict[str, list[ImageFeatures]]:
+    """The images and the videos, each in order. A kind of which there is none is left out."""
+    kinds: dict[str, list[ImageFeatures]] = {}
+    for image in images:
+        kinds.setdefault(kind_of(image), []).append(image)
+    return kinds

@@ -6,6 +6,7 @@ import io
 import threading
 from contextlib import contextmanager
 
+import clips
 import numpy as np
 import openai
 import pytest
@@ -97,6 +98,27 @@ def test_images_become_embeddings_and_all_else_is_passed_on(exported, monkeypatc
             loaded(part["image_embeds"]["image_embeds"]), np.hstack([image.embeddings, *image.deepstack])
         )
         assert part["image_embeds"]["image_grid_thw"] == [1, image.grid[0] * 2, image.grid[1] * 2]
+
+
+def test_a_video_goes_as_video_embeds_or_is_refused_before_it_is_read(exported):
+    file = clips.clip(frames=20)
+    part = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64," + base64.b64encode(file).decode()}}
+    message = asking("Which?", IMAGES[0])
+    message["content"].insert(0, part)
+    with relaying(exported("qwen2.5-vl")) as (client, upstream, encoder):
+        ask(client, message)
+    video, image, _ = upstream.bodies[-1]["messages"][0]["content"]
+    assert (video["type"], image["type"], video["video_embeds"]["video_grid_thw"][0]) == (
+        "video_embeds",
+        "image_embeds",
+        2,
+    )
+    np.testing.assert_array_equal(loaded(video["video_embeds"]["video_embeds"]), encoder.encode([file])[0].embeddings)
+    part["video_url"]["url"] = "data:video/mp4;base64,AAAA"  # Reading this would give another error.
+    with relaying(exported("llava-onevision")) as (client, upstream, _):
+        with pytest.raises(openai.BadRequestError, match=r"no video_embeds.*VISIONBRIDGE_BUNDLE"):
+            ask(client, message)
+        assert len(upstream.bodies) == 1  # the check at the start
 
 
 def test_a_stream_is_not_buffered_and_leaving_reaches_the_llm(exported):

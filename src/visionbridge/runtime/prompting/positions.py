@@ -6,6 +6,7 @@ import numpy as np
 
 from visionbridge.bundle.text import Text, VideoLayout
 from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.prompting.video import item_seconds
 
 
 def position_ids(
@@ -33,8 +34,8 @@ def _spans(video: VideoLayout | None, image: ImageFeatures) -> list[np.ndarray]:
         return [np.stack([np.zeros_like(indices), *np.divmod(indices, image.grid[1])])]
     items, within = np.divmod(indices, image.grid[0] * image.grid[1])
     step = np.float32(video.time != "separate")
-    if video.time == "seconds":  # in float32, as the model rounds it
-        step = np.float32(video.positions_per_second) * np.float32(video.frames / (image.rate or 1))
+    if video.time == "seconds":
+        step = np.float32(video.positions_per_second) * item_seconds(video, image)
     span = np.stack([(items.astype(np.float32) * step).astype(np.int64), *np.divmod(within, image.grid[1])])
     return np.split(span, items[-1] + 1 if video.time == "separate" else 1, axis=1)
 

@@ -39,6 +39,11 @@ def item_times(layout: VideoLayout, video: ImageFeatures) -> np.ndarray:
     return np.asarray((times[:, 0] + times[:, -1]) / 2)
 
 
+def item_seconds(layout: VideoLayout, video: ImageFeatures) -> np.float32:
+    """From one item to the next, in float32, as the model rounds it."""
+    return np.float32(layout.frames / (video.rate or 1))
+
+
 def video_text(layout: VideoLayout, video: ImageFeatures) -> str:
     assert video.timestamps is not None
     times, tokens = item_times(layout, video).tolist(), len(video.embeddings) - layout.end.count("{row}")

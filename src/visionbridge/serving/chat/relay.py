@@ -1,4 +1,4 @@
-"""Chat completions from a vLLM server, which is sent each image's embeddings in place of the image."""
+"""Chat completions from a vLLM server, which is sent the embeddings of each image or video in its place."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import httpx
 import msgspec
 
 from visionbridge.errors import VisionBridgeError, summary
-from visionbridge.integrations.vllm import chat_part, require_image_embeds
+from visionbridge.integrations.vllm import chat_part, require_image_embeds, require_video_embeds
 from visionbridge.progress import log
 from visionbridge.runtime import Encoder, ImageFeatures
 from visionbridge.runtime.media.synthetic import scene
@@ -28,6 +28,7 @@ _ABOUT_PIXELS = "mm_processor_kwargs", "media_io_kwargs"
 """vLLM would apply these to images, and it gets none."""
 _TIMEOUT = httpx.Timeout(600, connect=10)
 _SAMPLE = "Is this the model's own vocabulary? 12 + 34 = 46."
+_USE_PLUGIN = "Run the tower inside vLLM instead, by setting VISIONBRIDGE_BUNDLE."
 _BODY_COPIES = 4
 """The embeddings as a file, as base64 in bytes and in a string, and in the body."""
 
@@ -37,7 +38,7 @@ class Relay:
 
     def __init__(self, encoder: Encoder, url: str, settings: ChatSettings) -> None:
         """Raises unless the server takes this bundle's embeddings."""
-        require_image_embeds(encoder, "Run the tower inside vLLM instead, by setting VISIONBRIDGE_BUNDLE.")
+        require_image_embeds(encoder, _USE_PLUGIN)
         if settings.model_name or settings.context or settings.adapter:
             raise VisionBridgeError("With a URL, the model's name, context and adapter are vLLM's own. Set them there.")
         self._encoder, self._settings, self._fetcher = encoder, settings, Fetcher(settings.media_hosts)
@@ -67,7 +68,10 @@ class Relay:
         for name in fields:
             if name in _ABOUT_PIXELS or (self._parameters and name not in self._parameters):
                 raise unsupported(name)
-        return fields, read_messages(fields.pop("messages", None))
+        conversation = read_messages(fields.pop("messages", None))
+        if self._encoder.manifest.video and conversation.images < len(conversation.attachments):
+            require_video_embeds(self._encoder, _USE_PLUGIN)
+        return fields, conversation
 
     def _body(self, fields: dict[str, Any], conversation: Conversation, features: list[ImageFeatures]) -> bytes:
         """Each part is written anew, so that a client cannot have vLLM fetch a URL or load a tensor of its own."""
