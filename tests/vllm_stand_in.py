@@ -11,10 +11,12 @@ from types import ModuleType
 from types import SimpleNamespace as Namespace
 from typing import Any
 
+import numpy as np
 import torch
 from own import own_inputs
 from support import pictures
 from torch import nn
+from videos import own_video_inputs
 
 from visionbridge.integrations.vllm_plugin import reference, register
 
@@ -37,26 +39,63 @@ class Processor:
         self.dummy_inputs = Namespace(get_dummy_text=lambda counts: "<image>")
         self.info = Namespace(
             get_hf_processor=lambda: self.family.processor,
-            parse_mm_data=lambda data: data["image"],
+            parse_mm_data=lambda data: data,
+            supported_mm_limits=dict.fromkeys(["image", "video"] if self.config.takes_video else ["image"]),
             ctx=Namespace(get_mm_config=lambda: self.media),
         )
 
-    def __call__(self, prompt, images, **settings):
-        return self.apply(Namespace(images=images, hf_processor_mm_kwargs=settings))
+    def __call__(self, prompt, data, **settings):
+        data = data if isinstance(data, dict) else {"image": data}
+        return self.apply(
+            Namespace(images=data.get("image"), videos=data.get("video"), hf_processor_mm_kwargs=settings)
+        )
 
     def get_dummy_mm_inputs(self, counts):
-        return self("<image>", pictures((600, 600)))
+        (image,) = pictures((600, 600))
+        return self("", {"video": [(np.stack([image] * 2), None)]} if "video" in counts else [image])
 
     def apply(self, inputs):
         processor = copy.copy(self.family.processor)
-        processor.image_processor = copy.copy(processor.image_processor)
         raw = {"do_rescale": False, "do_normalize": False} if self.media.mm_device_do_normalize else {}
-        vars(processor.image_processor).update(self.media.mm_processor_kwargs or {}, **raw)
+        part = "video_processor" if inputs.videos else "image_processor"
+        setattr(processor, part, copy.copy(getattr(processor, part)))
+        settings = self.media.mm_processor_kwargs or {}
+        vars(getattr(processor, part)).update(
+            settings | settings.get("videos_kwargs", {}) if inputs.videos else settings, **raw
+        )
+        if inputs.videos:
+            return self._apply_to_videos(processor, [frames for frames, _ in inputs.videos])
         each = [own_inputs(self.family.model, processor, "<image>", [image]) for image in inputs.images]
         counts = [int((one["input_ids"] == self.family.model.config.image_token_id).sum()) for one in each]
         return {
             "mm_kwargs": Namespace(get_data=lambda: self._fields(each)),
             "mm_placeholders": {"image": [Namespace(get_num_embeds=lambda n=n: n) for n in counts]},
+        }
+
+    def _apply_to_videos(self, processor, videos):
+        each, config = [own_video_inputs(processor, frames) for frames in videos], self.config.hf_config
+        is_internvl = config.model_type == "internvl"
+        token = config.image_token_id if is_internvl else config.video_token_id
+        counts = [int((one["input_ids"] == token).sum()) for one in each]
+        values = [one["pixel_values" if is_internvl else "pixel_values_videos"] for one in each]
+        values = [value.to(self.config.dtype) if value.is_floating_point() else value for value in values]
+        frames = torch.tensor(list(map(len, videos)))
+        if config.model_type == "llava_onevision":
+            fields = {"pixel_values_videos": torch.cat(values) if len(frames.unique()) == 1 else [v[0] for v in values]}
+        elif is_internvl:
+            fields = {"pixel_values_videos": torch.cat(values), "video_num_patches": frames}
+        elif config.model_type == "gemma4":
+            fields = {
+                "pixel_values_videos": torch.cat([value.flatten(0, -3) for value in values]),
+                "pixel_position_ids_videos": torch.cat([one["video_position_ids"].flatten(0, -3) for one in each]),
+                "video_frame_counts": frames,
+            }
+        else:
+            grids = torch.cat([one["video_grid_thw"] for one in each])
+            fields = {"pixel_values_videos": torch.cat(values), "video_grid_thw": grids}
+        return {
+            "mm_kwargs": Namespace(get_data=lambda: fields),
+            "mm_placeholders": {"video": [Namespace(get_num_embeds=lambda n=n: n) for n in counts]},
         }
 
     def _fields(self, each):
@@ -144,6 +183,9 @@ class Vllm:
     def embed(self, images):
         return self.model.embed_multimodal(**self.processor("", images)["mm_kwargs"].get_data())
 
+    def embed_videos(self, videos):
+        return self.embed({"video": [(frames, None) for frames in videos]})
+
     def _resolve(self, model_config):
         return self.registry.resolve_model_cls(["any"], model_config=model_config)
 
@@ -165,6 +207,7 @@ def _create_engine_config(arguments):
     )
     model_config = Namespace(
         family=family,
+        takes_video=family.model.config.model_type.startswith(("qwen", "llava_onevision", "internvl", "gemma4")),
         stock_class=stock_class(type(family.model).__name__.replace("InternVL", "InternS1")),
         model=str(family.checkpoint),
         revision=None,

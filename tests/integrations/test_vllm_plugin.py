@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace as Namespace
 
+import clips
+import msgspec
 import numpy as np
 import published
 import pytest
@@ -17,9 +19,11 @@ from own import reference_rows
 from PIL import Image
 from support import pictures, relative_error
 from tiny import MODELS
+from videos import VIDEO_FAMILIES, own_video_inputs
 from vllm_stand_in import LANGUAGE, StockModel, Vllm, VLLMValidationError, stock_class
 
 from visionbridge import GateError, VisionBridgeError
+from visionbridge.checkpoints.image_features import features_from, image_features, joined
 from visionbridge.errors import UnavailableError
 from visionbridge.integrations.vllm_plugin import families, startup
 from visionbridge.integrations.vllm_plugin.settings import Settings
@@ -51,7 +55,9 @@ def tuned(name, family, folder, part):
 def test_each_family_gets_its_own_embeddings_from_normalized_and_from_8_bit_pixels(name, exported, monkeypatch):
     family = exported(name)
     # vLLM assumes a bound of 9 tiles, as in the real OneVision checkpoints. The tiny one has 4.
-    bounded = families.Family(partial(families._any_resolution, 4))
+    bounded = replace(
+        families.FAMILIES["LlavaOnevisionForConditionalGeneration"], read=partial(families._any_resolution, 4)
+    )
     monkeypatch.setitem(families.FAMILIES, "LlavaOnevisionForConditionalGeneration", bounded)
     expected = [own_embeddings(family, image) for image in IMAGES]
     for raw in False, True:
@@ -61,6 +67,56 @@ def test_each_family_gets_its_own_embeddings_from_normalized_and_from_8_bit_pixe
             assert relative_error(ours.numpy(), theirs) < 1e-4
     left = {name for name, _ in vllm.model.named_parameters() if not set(name.split(".")) & {*LANGUAGE}}
     assert all(name.startswith(("image_newline", "query_tokens", "audio_tower", "embed_audio")) for name in left)
+
+
+@pytest.mark.parametrize("name", [name for name in VIDEO_FAMILIES if name != "smolvlm"])
+@torch.no_grad()
+def test_videos_of_different_lengths_and_sizes_get_the_model_s_own_embeddings(vllm, exported, name):
+    family, videos = exported(name), [np.stack(clips.moving(5)), np.stack(clips.moving(2, (48, 80)))]
+    vllm.start(family, compare_tower="0")
+    for ours, frames in zip(vllm.embed_videos(videos), videos, strict=True):
+        inputs, model = own_video_inputs(family.processor, frames), family.model.model
+        own = image_features(model, inputs) if name == "internvl" else features_from(model.get_video_features, inputs)
+        expected = joined(own)
+        if name == "llava-onevision" and len(expected) < len(ours):
+            expected = torch.cat([expected, model.image_newline[None]])
+        assert relative_error(torch.cat(ours.split(expected.shape[1], dim=1)).numpy(), expected.numpy()) < 1e-4
+
+
+def test_video_that_the_bundle_would_get_wrong_stops_the_server_unless_video_is_off(monkeypatch, exported):
+    family, off = exported("qwen2-vl"), {"limits": {"video": 0}}
+    shifted = {"media.mm_processor_kwargs": {"videos_kwargs": {"image_mean": (0.3, 0.5, 0.5)}}}
+    with pytest.raises(VisionBridgeError, match="video pixels do not have the normalization"):
+        Vllm(monkeypatch).start(family, settings=shifted)
+    Vllm(monkeypatch).start(family, settings=shifted | off, compare_tower="0")
+
+    def backwards(fields, config):
+        return [[(plan, tiles.flip(0)) for plan, tiles in video] for video in families._qwen_videos(fields, config)]
+
+    for read, cause in (backwards, "does not match .* on a sample video"), (None, "form that the plugin lacks"):
+        monkeypatch.setitem(families.FAMILIES, type(family.model).__name__, replace(families._QWEN, read_videos=read))
+        with pytest.raises(VisionBridgeError, match=cause):
+            Vllm(monkeypatch).start(family)
+
+
+def test_a_bundle_with_no_video_serves_only_if_video_is_off(monkeypatch, exported):
+    family = exported("qwen2-vl")
+    encoder = startup.Encoder.load(family.bundle, "cpu")
+    msgspec.structs.force_setattr(encoder.manifest, "video", None)
+    monkeypatch.setattr(startup, "load_encoder", lambda *arguments: encoder)
+    with pytest.raises(VisionBridgeError, match=r"export it again.*--limit-mm-per-prompt"):
+        Vllm(monkeypatch).start(family)
+    Vllm(monkeypatch).start(family, settings={"limits": {"video": 0}}, compare_tower="0")
+
+
+def test_a_precision_with_no_variant_of_its_own_is_compared(vllm, exported, monkeypatch, caplog):
+    family = exported("llava-clip")
+    encoder = startup.Encoder.load(family.bundle, "cpu", "fp32")
+    msgspec.structs.force_setattr(encoder.manifest, "variants", {})
+    monkeypatch.setattr(startup, "load_encoder", lambda *arguments: encoder)
+    caplog.set_level("INFO", "vllm.visionbridge")
+    vllm.start(family)
+    assert "mean cosine of 1.000000" in caplog.text
 
 
 def test_onevision_has_as_many_embeddings_as_vllm_assumes_and_not_as_its_config_says(vllm, exported):
@@ -98,9 +154,8 @@ def test_the_tower_s_weights_are_dropped_once_and_an_update_is_refused(vllm, exp
         visual(torch.ones(1))
 
 
-def test_other_inputs_stay_vllm_s_and_video_is_off_and_the_compile_cache_is_apart(vllm, tiled):
+def test_other_inputs_stay_vllm_s_and_the_compile_cache_is_apart(vllm, tiled):
     assert vllm.start(tiled).embed_multimodal(image_embeds=torch.ones(1, 4, 48)) == "vLLM's own"
-    assert vllm.config.model_config.multimodal_config.get_limit_per_prompt("video") == 0
     assert vllm.config.additional_config["visionbridge"]["bundle"] == str(tiled.bundle)
 
 
@@ -116,7 +171,6 @@ def test_a_request_cannot_change_the_processor_s_settings(vllm, tiled):
     ("settings", "cause"),
     [
         ({"limits": {"image": 0}}, "Images are turned off"),
-        ({"limits": {"video": 1}}, "takes no video"),
         ({"media.is_multimodal_pruning_enabled": lambda: True}, "video-pruning-rate"),
         ({"compilation_config.cudagraph_mm_encoder": True}, "cudagraph_mm_encoder"),
         ({"lora_config": Namespace(enable_tower_connector_lora=True)}, "LoRA"),

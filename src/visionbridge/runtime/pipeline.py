@@ -149,11 +149,18 @@ def _split(array: Array, lengths: Iterable[int]) -> list[Array]:
 def _postprocess(session: Session, output: _TowerOutput | ImageFeatures) -> ImageFeatures:
     if isinstance(output, ImageFeatures):
         return output
-    manifest, plan, parts = output.manifest, output.plan, output.parts
+    features = postprocess(session, output.manifest, output.options, output.plan, output.parts)
+    return replace(features, prompt=output.options.prompt, tower=tower_id(output.manifest))
+
+
+def postprocess(
+    session: Session, manifest: Manifest, options: Options, plan: PreprocessingPlan, parts: Sequence[Array]
+) -> ImageFeatures:
+    """From the tower's output for one image or frame, once the session has finished."""
     whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    reduction = output.options.reduced(manifest, plan)
+    reduction = options.reduced(manifest, plan)
     features = reduce(manifest, plan, whole, reduction) if reduction else in_llm_order(manifest, plan, whole)
     if reduction or plan.unpadding or len(parts) > 1:
         # What was computed here is not in the memory that a GPU backend keeps for its callers.
         features = features.copied(partial(session.copy, on_device=True))
-    return replace(features, prompt=output.options.prompt, tower=tower_id(manifest))
+    return features

@@ -217,15 +217,17 @@ class Flattened:
 
 
 def _joined(clip: _Clip, images: Sequence[ImageFeatures], keep: Callable[[Array], Array]) -> ImageFeatures:
+    video = join_frames([images[place] for place in clip.places], clip.newlines, keep)
+    return replace(video, timestamps=clip.timestamps, duration=clip.duration, rate=clip.rate)
+
+
+def join_frames(items: Sequence[ImageFeatures], newlines: int, keep: Callable[[Array], Array]) -> ImageFeatures:
     """Where each item ends in the model's newline, only the last keeps it."""
-    *frames, last = (images[place] for place in clip.places)
-    parts = [frame.embeddings[: len(frame.embeddings) - clip.newlines] for frame in frames]
-    stacks = [frame.deepstack for frame in (*frames, last) if frame.deepstack is not None]
+    *frames, last = items
+    parts = [frame.embeddings[: len(frame.embeddings) - newlines] for frame in frames]
+    stacks = [frame.deepstack for frame in items if frame.deepstack is not None]
     return replace(
         last,
         embeddings=keep(np.concatenate([*parts, last.embeddings])),
         deepstack=keep(np.concatenate(stacks, axis=1)) if stacks else None,
-        timestamps=clip.timestamps,
-        duration=clip.duration,
-        rate=clip.rate,
     )

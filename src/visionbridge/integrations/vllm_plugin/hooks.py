@@ -11,7 +11,7 @@ from typing import Any
 
 from visionbridge.integrations.vllm_plugin.compatibility import using_vllm
 from visionbridge.integrations.vllm_plugin.model import with_our_tower
-from visionbridge.integrations.vllm_plugin.refusals import refuse_bypasses, without_video
+from visionbridge.integrations.vllm_plugin.refusals import refuse_bypasses
 from visionbridge.integrations.vllm_plugin.settings import Settings
 
 
@@ -40,7 +40,6 @@ def _checking(create: Callable[..., Any], settings: Settings) -> Callable[..., A
     @wraps(create)
     def create_engine_config(engine_args: Any, *arguments: Any, **options: Any) -> Any:
         with using_vllm():
-            engine_args.limit_mm_per_prompt = without_video(engine_args.limit_mm_per_prompt)
             # This is a part of the key of vLLM's compile cache, so a stock server's entries and ours are kept apart.
             engine_args.additional_config = {**engine_args.additional_config, "visionbridge": asdict(settings)}
         config = create(engine_args, *arguments, **options)

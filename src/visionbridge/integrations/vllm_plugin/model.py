@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations.vllm_plugin.compatibility import using_vllm
-from visionbridge.integrations.vllm_plugin.families import FAMILIES, family_of
+from visionbridge.integrations.vllm_plugin.families import FAMILIES, PIXELS, family_of
 from visionbridge.integrations.vllm_plugin.settings import Settings
 from visionbridge.integrations.vllm_plugin.startup import start_tower
 
@@ -66,9 +66,10 @@ class BundleTowerModel:
 
     def embed_multimodal(self, **fields: Any) -> Any:
         """vLLM passes one kind of input at a time. Audio, and embeddings that a client sent, stay its own work."""
-        if fields.get("pixel_values") is None:
-            return super().embed_multimodal(**fields)  # type: ignore[misc]
-        return self.visionbridge_tower.embed(fields, self.visionbridge_like)
+        for kind, name in PIXELS.items():
+            if fields.get(name) is not None:
+                return self.visionbridge_tower.embed(kind, fields, self.visionbridge_like)
+        return super().embed_multimodal(**fields)  # type: ignore[misc]
 
 
 @cache

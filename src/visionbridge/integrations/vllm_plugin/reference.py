@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import torch
 from transformers import AutoConfig
 
 from visionbridge.bundle.manifest import Manifest
-from visionbridge.checkpoints.image_features import Inputs, image_features, joined
+from visionbridge.checkpoints.image_features import Inputs, features_from, image_features, joined
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.checkpoints.partial_loading import load_tower
 from visionbridge.environment import choose_threads
@@ -51,29 +51,39 @@ class _Overridden(Checkpoint):
 
 
 @torch.no_grad()
-def embeddings(request: Request, inputs: Inputs) -> np.ndarray:
-    """`[tokens, hidden]`. Only the tower's tensors are read."""
+def embeddings(request: Request, samples: Sequence[Inputs]) -> list[np.ndarray]:
+    """`[tokens, hidden]` for each image or video. Only the tower's tensors are read."""
     found = Checkpoint.find(request.model, request.revision)
     checkpoint = _Overridden(found.location, found.revision, overrides=request.overrides)
-    return joined(image_features(load_tower(checkpoint, request.tower_modules).model, inputs)).numpy()
+    model = load_tower(checkpoint, request.tower_modules).model
+    return [
+        joined(
+            features_from(model.get_video_features, one) if "pixel_values_videos" in one else image_features(model, one)
+        ).numpy()
+        for one in samples
+    ]
 
 
-def in_subprocess(request: Request, inputs: Inputs) -> np.ndarray:
+def in_subprocess(request: Request, samples: Sequence[Inputs]) -> list[np.ndarray]:
     # vLLM limits its workers' threads, and this process would inherit that.
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(choose_threads(None))}
     with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "embeddings.npy"
-        command, given = [sys.executable, "-P", "-m", __name__, str(output)], pickle.dumps((request, dict(inputs)))
+        output = Path(folder) / "embeddings.npz"
+        command, given = (
+            [sys.executable, "-P", "-m", __name__, str(output)],
+            pickle.dumps((request, list(map(dict, samples)))),
+        )
         done = subprocess.run(command, input=given, capture_output=True, env=environment)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").strip().splitlines()
             killed = f"The process that ran it got signal {-done.returncode}, perhaps for lack of memory."
             raise VisionBridgeError(lines[-1] if lines and done.returncode > 0 else killed)
-        return np.load(output)
+        with np.load(output) as arrays:
+            return list(arrays.values())
 
 
 if __name__ == "__main__":
     try:
-        np.save(sys.argv[1], embeddings(*pickle.load(sys.stdin.buffer)))
+        np.savez(sys.argv[1], *embeddings(*pickle.load(sys.stdin.buffer)))
     except VisionBridgeError as error:
         sys.exit(str(error))

@@ -1,18 +1,12 @@
 """Settings of vLLM under which the bundle's tower would be bypassed, or would give the wrong embeddings."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations.vllm_plugin import BUNDLE_VARIABLE
 from visionbridge.integrations.vllm_plugin.families import FAMILIES
 from visionbridge.integrations.vllm_plugin.model import BundleTowerModel
-
-
-def without_video(limits: Mapping[str, Any]) -> dict[str, Any]:
-    """`--limit-mm-per-prompt` with no videos unless it names them, so that a request with one gets HTTP 400."""
-    return {"video": 0, **limits}
 
 
 def refuse_bypasses(config: Any) -> None:
@@ -37,8 +31,8 @@ def _causes(config: Any) -> dict[str, bool]:
         "Images are turned off, by --language-model-only or --limit-mm-per-prompt.": (
             media.get_limit_per_prompt("image") == 0
         ),
-        "The plugin takes no video: remove it from --limit-mm-per-prompt, and remove --video-pruning-rate.": (
-            media.get_limit_per_prompt("video") > 0 or media.is_multimodal_pruning_enabled()
+        "--video-pruning-rate is applied beside vLLM's own tower, which the plugin replaces: remove it.": (
+            media.is_multimodal_pruning_enabled()
         ),
         "cudagraph_mm_encoder captures vLLM's own tower: turn it off, since the bundle's has its own CUDA graphs.": (
             config.compilation_config.cudagraph_mm_encoder

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,17 @@ import torch
 from torch import Tensor
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.integrations.vllm_plugin.families import Family, Fields, TiledImage
+from visionbridge.integrations.vllm_plugin.families import PIXELS, Family, Fields, TiledImage
 from visionbridge.integrations.vllm_plugin.pixels import PixelFormat
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.arrays import embeddings_like, to_numpy
 from visionbridge.runtime.batching import BatchKey, find_repeats, split_items
 from visionbridge.runtime.features import Array, ImageFeatures
-from visionbridge.runtime.postprocess.ordering import in_llm_order
-from visionbridge.runtime.requests import geometry_of
+from visionbridge.runtime.pipeline import postprocess
+from visionbridge.runtime.postprocess.ordering import newline_embeddings
+from visionbridge.runtime.requests import Options, geometry_of
 from visionbridge.runtime.session import Session
+from visionbridge.runtime.video_requests import join_frames
 
 
 @dataclass(frozen=True)
@@ -29,32 +32,41 @@ class BundleTower:
     """transformers' config of the served model, as vLLM holds it."""
     pixels: PixelFormat
 
-    def read(self, fields: Fields) -> list[TiledImage]:
-        """Each image's tiles, in uint8. Raises unless they have the size that the bundle takes."""
-        values, rule = fields["pixel_values"], geometry_of(self.encoder.manifest)
+    def read(self, kind: str, fields: Fields) -> list[list[TiledImage]]:
+        """Each video's items, or each image alone, in uint8. Raises unless they have the size that the bundle takes."""
+        values, rule = fields[PIXELS[kind]], geometry_of(self.encoder.manifest)
         levels = self.pixels.levels(values) if isinstance(values, Tensor) else list(map(self.pixels.levels, values))
-        images = self.family.read({**fields, "pixel_values": levels}, self.config, rule)
-        for plan, tiles in images:
+        fields = {**fields, PIXELS[kind]: levels}
+        if kind == "image":
+            groups = [[image] for image in self.family.read(fields, self.config, rule)]
+        else:
+            assert self.family.read_videos is not None  # or the server would not have started with video
+            groups = self.family.read_videos(fields, self.config)
+        for plan, tiles in chain.from_iterable(groups):
             expected = plan.tiles, rule.tile[1], rule.tile[0], 3
             if tiles.shape != expected or plan.native != rule.is_native:
                 raise VisionBridgeError(
                     f"vLLM's processor made tiles of the shape {list(tiles.shape)}, and the bundle takes "
                     f"{list(expected)}. Export it from this model, with the same processor settings."
                 )
-        return images
+        return groups
 
-    def embed(self, fields: Fields, like: Tensor) -> list[Tensor]:
-        """Each image's embeddings, `[tokens, hidden]`, in the dtype and on the device of `like`.
+    def embed(self, kind: str, fields: Fields, like: Tensor) -> list[Tensor]:
+        """Each image's or video's embeddings, `[tokens, hidden]`, in the dtype and on the device of `like`.
 
         DeepStack's layers are appended on the last axis. On a GPU the embeddings never leave it, and are complete on
         return. The pixels do come to the host, which waits for vLLM's stream and fails inside a CUDA graph's capture.
         """
-        images, features = self.read(fields), []
+        groups, manifest, features = self.read(kind, fields), self.encoder.manifest, []
         with self.encoder.tower.session() as session:
-            for (plan, _), output in zip(images, self._run(session, images), strict=True):
-                image = in_llm_order(self.encoder.manifest, plan, output)
-                # What unpadding computes is not in the memory that a GPU backend keeps safe for vLLM's stream.
-                features.append(image.copied(partial(session.copy, on_device=True)) if plan.unpadding else image)
+            outputs = iter(self._run(session, list(chain.from_iterable(groups))))
+            keep = partial(session.copy, on_device=True)
+            for group in groups:
+                items = []
+                for plan, _ in group:
+                    options = Options(frame_plan=plan if kind == "video" else None)
+                    items.append(postprocess(session, manifest, options, plan, [next(outputs)]))
+                features.append(join_frames(items, newline_embeddings(manifest), keep) if items[1:] else items[0])
         return [_as_tensor(image, like) for image in features]
 
     def _run(self, session: Session, images: list[TiledImage]) -> list[Array]:
