@@ -15,10 +15,12 @@ from skimage import data
 from support import encoded
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from visionbridge import Encoder, VisionBridgeError
+from visionbridge import Encoder, Video, VisionBridgeError
 from visionbridge.export import export_model
 from visionbridge.integrations.llama_cpp import complete
+from visionbridge.integrations.transformers import chat, load_llm
 from visionbridge.runtime import load_image
+from visionbridge.runtime.prompting.messages import one_turn
 from visionbridge.runtime.requests import Options
 from visionbridge.serving.chat.settings import ChatSettings
 
@@ -28,13 +30,20 @@ HOUSE, PAGE = ROOT / "examples/house.png", load_image(data.page()[..., None].rep
 COLOUR = "<|im_start|>User:<image>What colour is the house?<end_of_utterance>\nAssistant:"
 
 
-@pytest.fixture(scope="module")
-def smol(tmp_path_factory):
-    folder, checkpoint = tmp_path_factory.mktemp("smol"), Path(hf_hub_download(SOURCE, "config.json")).parent
-    export_model(SOURCE, folder / "b", precision=[], processor_overrides={"size.longest_edge": 1024})
-    converter = [sys.executable, LLAMA_CPP / "convert_hf_to_gguf.py", checkpoint]
+def converted(source, folder, **options):
+    export_model(source, folder / "b", precision=[], **options)
+    converter = [
+        sys.executable,
+        LLAMA_CPP / "convert_hf_to_gguf.py",
+        Path(hf_hub_download(source, "config.json")).parent,
+    ]
     subprocess.run([*converter, "--outtype", "f32", "--outfile", folder / "llm.gguf"], check=True)
     return folder / "b", folder / "llm.gguf"
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    return converted(SOURCE, tmp_path_factory.mktemp("smol"), processor_overrides={"size.longest_edge": 1024})
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +57,18 @@ def answer():
         return processor.decode(ids, skip_special_tokens=True)
 
     return greedy
+
+
+def test_a_clip_gets_the_answer_that_transformers_gives(tmp_path):
+    from llama_cpp import Llama
+
+    bundle, llm = converted("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", tmp_path)
+    encoder, llama = Encoder.load(bundle, "cpu"), Llama(str(llm), n_ctx=1024, verbose=False)
+    frames = [photo[:280, :360] for photo in (data.astronaut(), data.chelsea())]
+    question, features = "What does this video show?", encoder.encode([Video(frames, timestamps=[0, 1])])
+    result = complete(llama, encoder, one_turn(question, features), features, temperature=0, max_tokens=16)
+    expected = chat(load_llm(encoder), encoder, question, features, 16)
+    assert result["choices"][0]["text"] == expected and len(expected.split()) > 3
 
 
 def test_one_llama_answers_each_prompt_as_transformers_does(smol, answer):
