@@ -68,8 +68,8 @@ class Relay:
         for name in fields:
             if name in _ABOUT_PIXELS or (self._parameters and name not in self._parameters):
                 raise unsupported(name)
-        conversation = read_messages(fields.pop("messages", None))
-        if self._encoder.manifest.video and conversation.images < len(conversation.attachments):
+        conversation = read_messages(fields.pop("messages", None), self._encoder.manifest)
+        if conversation.images < len(conversation.attachments):
             require_video_embeds(self._encoder, _USE_PLUGIN)
         return fields, conversation
 
