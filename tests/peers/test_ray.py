@@ -7,13 +7,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import clips
 import numpy as np
+import openai
 import pytest
+from chatting import asking
 from native import ROOT
 from support import encoded, pictures, wait_until
 
 from visionbridge import Encoder, VisionBridgeError
+from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import load_features
+from visionbridge.serving.chat.settings import ChatSettings
 from visionbridge.serving.client import Client
 from visionbridge.serving.ray_data import encode_folder
 
@@ -108,6 +113,35 @@ def test_replicas_serve_the_encoders_rows(ray, tiled):
         serve.shutdown()
     for ours, expected in zip(found, Encoder.load(tiled.bundle, "cpu").encode(FILES[:42]), strict=True):
         np.testing.assert_allclose(ours.embeddings, expected.embeddings, atol=1e-5)
+
+
+def test_replicas_take_video_and_answer_the_openai_client(ray, exported):
+    from ray import serve
+
+    from visionbridge.serving.ray_serve import deployment
+
+    own, file, image = exported("qwen2.5-vl"), clips.clip(frames=20, fps=10), pictures((70, 100))[0]
+    encoder = Encoder.load(own.bundle, "cpu")
+    expected = integration.chat(integration.load_llm(encoder), encoder, "What?", encoder.encode([image]), 5)
+    serve.run(deployment(own.bundle, 2, "cpu", chat=ChatSettings(str(own.checkpoint), "tiny")))
+    try:
+        with Client("http://127.0.0.1:8000") as client:
+            np.testing.assert_allclose(client.encode(file)[0].embeddings, encoder.encode(file)[0].embeddings, atol=1e-5)
+        create = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="none").chat.completions.create
+        chunks = create(model="tiny", messages=[asking("What?", image)], temperature=0, max_tokens=5, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    finally:
+        serve.shutdown()
+
+
+def test_a_folders_videos_are_encoded_beside_its_images(ray, exported, tmp_path):
+    bundle = exported("qwen2.5-vl").bundle
+    (folder := tmp_path / "files").mkdir()
+    (folder / "a.jpg").write_bytes(FILES[0])
+    (folder / "b.mp4").write_bytes(clips.clip(frames=20, fps=10))
+    (folder / "cut.mp4").write_bytes(clips.clip(frames=20, fps=10)[:-900])
+    assert list(encode_folder(bundle, folder, tmp_path / "out", backend="cpu").unreadable) == ["cut.mp4"]
+    assert_whole(bundle, folder, tmp_path / "out", 2)
 
 
 def test_the_example(tiled, photos, tmp_path):
