@@ -20,7 +20,7 @@ from visionbridge.engines.profiles import find_profile
 from visionbridge.export import export_projector
 from visionbridge.runtime import build_engine
 from visionbridge.runtime.backends.gpu.tensorrt import EngineRunner
-from visionbridge.runtime.postprocess.reduction import unsound
+from visionbridge.runtime.postprocess.reduction import why_unsound
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]
 
@@ -34,10 +34,10 @@ def test_every_familys_engine_matches_the_cpu(family, tmp_path):
     for _ in range(4):
         assert_close(ours.encode(images, prompt="Why?"), expected)
     for reduction in "average", "max":
-        if not unsound(ours.manifest, reduction):
+        if not why_unsound(ours.manifest, reduction):
             options = {"max_tokens": ours.count_tokens(640, 480) - 1, "reduction": reduction}
             assert_close(ours.encode(images, **options), on_cpu.encode(images, **options))
-    if not unsound(ours.manifest, "select"):  # which tokens are kept may turn on rounding
+    if not why_unsound(ours.manifest, "select"):  # which tokens are kept may turn on rounding
         budget = ours.count_tokens(640, 480) - 1
         (kept,) = ours.encode(images[0], max_tokens=budget, reduction="select")
         distances = np.linalg.norm(kept.embeddings[:, None] - expected[0].embeddings, axis=-1).min(1)

@@ -15,7 +15,6 @@ from own import QUESTION, own_inputs, reference_rows
 from PIL import Image
 from support import pictures, relative_error
 from tiny import CELLS, ENCODER, HIDDEN, MODELS, QWEN3
-from visionbridge.runtime.geometry.tables import grid_tables
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models
@@ -216,12 +215,13 @@ def test_profiles_bound_batch_times_tokens_and_take_every_image(exported):
     ]:
         grid = plan_image(rule, width, height).grid
         profile = profiles[find_profile(dict(enumerate(profiles)), (grid[0] * grid[1], 8, 8, 3))]
-        assert len(grid_tables(rule, *grid)["members"]) <= profile.tables["members"].largest[0]
+        assert len(rule.tables(*grid)["members"]) <= profile.tables["members"].largest[0]
 
 
 def test_build_reports_and_bounds_memory(exported, run):
     folder = shutil.copytree(exported("qwen2.5-vl").bundle, "b")
-    assert "8 x 173 tokens (" in run("build", folder, "--precision", "fp16", "--max-batch", 8).out
+    printed = run("build", folder, "--precision", "fp16", "--max-batch", 8).out
+    assert "8 x 346 tokens (" in printed  # a pair of the largest frames, of 173 tokens each
     with pytest.raises(VisionBridgeError, match=r"would need 0\.0\d+ GiB.*--max-tokens"):
         build_engine(folder, max_memory=0.001)
     assert len(Bundle.open(folder).manifest.engines) == 1

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from logging.handlers import BufferingHandler
 
 import numpy as np
 import openai
@@ -159,12 +160,12 @@ def test_the_key_the_models_the_metrics_and_the_log(served, caplog, monkeypatch)
     assert [model.id for model in client_of(served, "secret").models.list()] == ["tiny"]
     assert served.post("/v1/chat/completions", content=b"{").json()["error"]["message"].startswith("The body must be")
     wait_until(lambda: metric(served, "queue") == 0)
-    monkeypatch.setattr(logging.getLogger("visionbridge"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("visionbridge.requests"), "handlers", [log := BufferingHandler(100)])
     before = metric(served, "generated_tokens_total")
     with caplog.at_level(logging.INFO, "visionbridge.requests"):
         complete(served, [asking("A private matter", IMAGES[0])], max_tokens=2, temperature=0)
         wait_until(lambda: metric(served, "generated_tokens_total") == before + 2)
-    (line,) = [record.getMessage() for record in caplog.records if record.name == "visionbridge.requests"]
+    (line,) = [record.getMessage() for record in log.buffer]
     assert line.startswith("/v1/chat/completions 200 ") and line.endswith("images=1 image_tokens=40 generated_tokens=2")
     assert metric(served, "reserved_bytes") == 0
 
