@@ -66,6 +66,7 @@ class LlamaCppModel:
                 n_gpu_layers=-1,
                 n_threads=threads,
                 n_threads_batch=threads,
+                flash_attn=True,  # as in llama.cpp's own server; the binding turns it off
                 verbose=False,
             )
         except (KeyError, ValueError) as error:
