@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from visionbridge.bundle.hub import HubFolder, is_on_hub
-from visionbridge.bundle.limits import with_earlier_limits
+from visionbridge.bundle.limits import Limit, with_earlier_limits
 from visionbridge.bundle.manifest import (
     FORMAT,
     FORMAT_VERSION,
@@ -90,6 +90,10 @@ class Bundle:
                 f"Export it again with --precision {precision}."
             )
         return self.manifest.variants[precision]
+
+    def limits(self, precision: Precision) -> tuple[Limit, ...]:
+        """Those that its variant records. There are none where a backend makes the precision from the FP32 graph."""
+        return self.manifest.variants[precision].limits if precision in self.manifest.variants else ()
 
     def path(self, name: str) -> Path:
         """The path of a listed file, once it is known to be there with the right size."""

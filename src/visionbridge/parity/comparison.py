@@ -45,7 +45,7 @@ class _VariantCheck:
     def __init__(self, encoder: Encoder, result: VariantResult) -> None:
         self.encoder, self.result = encoder, result
         self.pixels, self.tally = PixelComparison(), Tally()
-        self.limits = encoder.bundle.variant(encoder.precision).limits
+        self.limits = encoder.bundle.limits(encoder.precision)
         self.embeddings = EmbeddingComparison(encoder.precision, encoder.tower.simulated, self.limits)
         self.from_files = EmbeddingComparison(encoder.precision, limits=self.limits)
         self.worst: tuple[float, Batch | None] = -1.0, None
@@ -202,7 +202,7 @@ class Comparison:
 
     def _layers(self, variant: _VariantCheck, failed: bool) -> list[LayerResult]:
         precision, item = variant.encoder.precision, variant.worst[1]
-        if item is None:
+        if item is None or precision not in self._bundle.manifest.variants:
             return []
         graph = self._bundle.path(self._bundle.variant(precision).graph)
         with task(f"Comparing {precision} block by block"):

@@ -37,7 +37,7 @@ class VideoComparison:
         self._all_frames, self._keep_pictures = all_frames, keep_pictures
         prompter = Prompter(text, bundle.path(text.tokenizer).read_bytes())
         self._variants = [
-            _VariantCheck(ClipComparison(source.reference, prompter, one.tower, bundle.variant(one.precision).limits))
+            _VariantCheck(ClipComparison(source.reference, prompter, one.tower, bundle.limits(one.precision)))
             for one in encoders
         ]
         self._shortened = 0

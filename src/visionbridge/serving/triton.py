@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from visionbridge.bundle.folder import Bundle, PathLike
-from visionbridge.bundle.manifest import MANIFEST, Precision, Tensor, parse_precision
+from visionbridge.bundle.manifest import MANIFEST, Precision, Tensor
 from visionbridge.bundle.writing import naming_failure, swap, workplace
 from visionbridge.engines.loading import build_command
 from visionbridge.errors import VisionBridgeError
-from visionbridge.runtime.backends.choice import parse_backend
+from visionbridge.runtime.backends.choice import wanted_precision
 from visionbridge.runtime.backends.table import BACKENDS
 from visionbridge.serving.triton_edits import MODEL, config_text, is_ours, keep_users_files
 
@@ -33,9 +33,7 @@ def write_repository(
         raise VisionBridgeError(f"A model's name may have only letters, digits, and _ . or -, not {name!r}.")
     if tower not in ("onnx", "tensorrt", "none"):
         raise VisionBridgeError(f"Unknown tower {tower!r}. Choose from: onnx, tensorrt, none.")
-    parse_backend(backend)
-    wanted = None if precision == "auto" else parse_precision(precision)
-    opened.variant(wanted or "fp32")
+    wanted = wanted_precision(opened, backend, precision)
     models = {}
     if opened.manifest.geometry is not None:
         models[name] = _whole(opened, max_batch, backend, wanted or "auto")

@@ -1,5 +1,6 @@
 """The `openvino` backend, against ONNX Runtime's FP32."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -13,9 +14,11 @@ from support import pictures
 from visionbridge import Encoder, GateError, Video, VisionBridgeError
 from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.bundle.limits import WITH_ANSWERS
+from visionbridge.parity import verify
 from visionbridge.runtime.backends.openvino import backend
 from visionbridge.runtime.backends.openvino.library import import_openvino
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
+from visionbridge.serving.triton import write_repository
 
 ABLE = import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 IMAGES = pictures((640, 480), (50, 200), (97, 96))
@@ -114,3 +117,14 @@ def test_its_telemetry_is_never_imported(tiled, tmp_path):
             subprocess.run([sys.executable, "-c", code, tiled.bundle], env=environment, check=False).returncode
             == status
         )
+
+
+@pytest.mark.skipif("BF16" not in ABLE, reason="this processor has no BF16")
+def test_verify_and_triton_take_a_precision_that_has_no_variant(exported, tmp_path):
+    bundle = shutil.copytree(exported("smolvlm").bundle, tmp_path / "b")
+    manifest = json.loads((bundle / "bundle.json").read_text())
+    del manifest["variants"]["bf16"]
+    (bundle / "bundle.json").write_text(json.dumps(manifest))
+    report = verify(bundle, backend="openvino", precision="bf16")
+    assert report.passed and {"bf16 rows", "bf16 rows (video)"} <= {gate.gate for gate in report.variants[0].gates}
+    assert write_repository(bundle, tmp_path / "models", backend="openvino", precision="bf16", tower="none")

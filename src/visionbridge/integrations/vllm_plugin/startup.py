@@ -170,11 +170,10 @@ def _compare(tower: BundleTower, samples: list[_Sample], model_config: Any) -> N
             f"The bundle cannot be compared with the tower of {model_config.model}. {error} If you know that the "
             f"bundle is this model's, set {COMPARE_VARIABLE}=0."
         ) from error
-    variant = manifest.variants.get(precision)  # a backend may compute in a precision that has no file of its own
     for (kind, _, ours), expected in zip(samples, references, strict=True):
         if kind == "video" and len(ours) == len(expected) + newline_embeddings(manifest):
             ours = ours[: len(expected)]  # transformers may add a video's newline only after the tower
-        result = compare_embeddings([(ours, expected)], precision, limits=variant.limits if variant else ())
+        result = compare_embeddings([(ours, expected)], precision, limits=tower.encoder.bundle.limits(precision))
         if not result.passed:
             raise GateError(
                 f"The bundle, from {manifest.source.name}, does not match the tower of {model_config.model} on a "

@@ -40,6 +40,14 @@ def can_use_gpu() -> bool:
     return False
 
 
+def wanted_precision(bundle: Bundle, backend: str, precision: str) -> Precision | None:
+    """None for `auto`. It raises if the backend needs a variant that the bundle lacks."""
+    name, wanted = parse_backend(backend), None if precision == "auto" else parse_precision(precision)
+    if wanted is not None and (name == "auto" or wanted not in BACKENDS[name].from_fp32):
+        bundle.variant(wanted)
+    return wanted
+
+
 def open_backend(
     bundle: Bundle,
     backend: str = "auto",
@@ -49,9 +57,7 @@ def open_backend(
     threads: int | None = None,
 ) -> Backend:
     """The arguments are those of `Encoder.load`."""
-    name, wanted = parse_backend(backend), None if precision == "auto" else parse_precision(precision)
-    if wanted is not None and (name == "auto" or wanted not in BACKENDS[name].from_fp32):
-        bundle.variant(wanted)
+    name, wanted = parse_backend(backend), wanted_precision(bundle, backend, precision)
     load = partial(_load, bundle, wanted, device, gpu_jpeg, choose_threads(threads))
     if name == "auto" and device:
         require_gpu(device)  # a GPU that is named must be there

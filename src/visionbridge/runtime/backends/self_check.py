@@ -16,8 +16,7 @@ def run_probes(bundle: Bundle, backend: Backend) -> GateResult:
     if not cases:
         raise GateError("None of the bundle's probes fits this engine, so it cannot be checked.")
     max_batch = None if backend.gpu is None else backend.max_batch
-    variant = bundle.manifest.variants.get(backend.precision)  # a tower under torch.compile needs none
-    limits = () if variant is None else variant.limits
+    limits = bundle.limits(backend.precision)
     try:
         return check_probes(cases, backend.run, backend.precision, max_batch, backend.simulated, limits)
     except NotFiniteError:
