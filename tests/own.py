@@ -3,6 +3,8 @@
 import inspect
 
 import torch
+from tiny import CALLS
+from tiny.recipe import Calls
 
 from visionbridge.integrations import transformers as integration
 from visionbridge.runtime import load_image
@@ -17,6 +19,8 @@ def marker_of(processor):
 def own_inputs(model, processor, text, images):
     """The processor's result for one text with `<image>` for each image, called as its documentation has it."""
     kind, pieces = model.config.model_type, text.split("<image>")
+    if call := CALLS.get(kind, Calls()).inputs:
+        return call(model, processor, text, images)
     if kind == "idefics":
         parts = [pieces[0], *(part for pair in zip(images, pieces[1:], strict=True) for part in pair)]
         return processor(text=[[part for part in parts if part != ""]], return_tensors="pt")
@@ -48,6 +52,8 @@ def own_model(model, inputs):
 @torch.no_grad()
 def reference_rows(model, processor, image):
     """`[rows, hidden]`, with any DeepStack rows after the rest."""
+    if call := CALLS.get(model.config.model_type, Calls()).rows:
+        return call(model, processor, load_image(image))
     inputs = own_inputs(model, processor, "<image>" + QUESTION, [load_image(image)])
     if model.config.model_type == "idefics":
         features = model.model.vision_model(inputs["pixel_values"][0]).last_hidden_state

@@ -1,9 +1,10 @@
 """What the tests of video share."""
 
 import torch
+from tiny import RECIPES
 from transformers.video_utils import VideoMetadata
 
-VIDEO_FAMILIES = "smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "llava-onevision", "internvl", "gemma4"
+VIDEO_FAMILIES = [name for name, recipe in RECIPES.items() if recipe.video]
 
 
 def own_video_inputs(processor, frames, fps=2):

@@ -8,10 +8,11 @@ import pytest
 import torch
 from own import logit_error, reference_rows
 from parts import save_encoder, save_llm
-from published import CLIP_NAMES, QWEN_NAMES, edit_json, renamed
+from published import edit_json, renamed
 from safetensors.torch import load_file, save_file
 from support import pictures, relative_error
 from tiny import HIDDEN, MODELS
+from tiny.recipe import CLIP_NAMES, QWEN_NAMES
 from torch import nn
 from transformers import AutoImageProcessor
 

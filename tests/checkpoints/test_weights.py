@@ -10,10 +10,11 @@ import torch
 import transformers as hf
 from huggingface_hub.errors import EntryNotFoundError
 from own import logit_error, reference_rows
-from published import CLIP_NAMES, QWEN_NAMES, Storage, edit_json, tensors_of, write_weights
+from published import edit_json, tensors_of, write_weights
 from safetensors.torch import save_file
 from support import pictures, relative_error
 from tiny import MODELS
+from tiny.recipe import CLIP_NAMES, QWEN_NAMES, Storage
 
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.checkpoints import locating

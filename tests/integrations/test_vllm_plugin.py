@@ -28,7 +28,18 @@ from visionbridge.errors import UnavailableError
 from visionbridge.integrations.vllm_plugin import families, startup
 from visionbridge.integrations.vllm_plugin.settings import Settings
 
-NOT_IN_VLLM = "instructblip", "idefics", "idefics2", "blip2-t5"
+IN_VLLM = [
+    "idefics3",
+    "smolvlm",
+    "llava-clip",
+    "llava-siglip",
+    "qwen2-vl",
+    "qwen2.5-vl",
+    "qwen3-vl",
+    "qwen3.5",
+    "mistral3",
+]
+IN_VLLM += ["pixtral", "llava-next", "llava-onevision", "internvl", "gemma3", "gemma4", "paligemma", "blip2-opt"]
 # The first and the third share a grid, and so a batch. The blank one has equal tiles.
 IMAGES = [*pictures((90, 60), (40, 100), (90, 60)), Image.new("RGB", (60, 64), "white")]
 
@@ -51,7 +62,7 @@ def tuned(name, family, folder, part):
     return replace(family, model=model, checkpoint=published.save(name, model, processor, folder))
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in NOT_IN_VLLM])
+@pytest.mark.parametrize("name", IN_VLLM)
 def test_each_family_gets_its_own_embeddings_from_normalized_and_from_8_bit_pixels(name, exported, monkeypatch):
     family = exported(name)
     # vLLM assumes a bound of 9 tiles, as in the real OneVision checkpoints. The tiny one has 4.
@@ -69,7 +80,7 @@ def test_each_family_gets_its_own_embeddings_from_normalized_and_from_8_bit_pixe
     assert all(name.startswith(("image_newline", "query_tokens", "audio_tower", "embed_audio")) for name in left)
 
 
-@pytest.mark.parametrize("name", [name for name in VIDEO_FAMILIES if name != "smolvlm"])
+@pytest.mark.parametrize("name", [name for name in VIDEO_FAMILIES if name in IN_VLLM and name != "smolvlm"])
 @torch.no_grad()
 def test_videos_of_different_lengths_and_sizes_get_the_model_s_own_embeddings(vllm, exported, name):
     family, videos = exported(name), [np.stack(clips.moving(5)), np.stack(clips.moving(2, (48, 80)))]
