@@ -50,6 +50,8 @@ Layout parse_layout(const Json& value) {
   Layout layout;
   layout.single = record.text("single", "{rows}");
   if (const auto tile = record.nullable("tile")) layout.tile = tile->text();
+  layout.grid_start = record.text("grid_start", "");
+  layout.tile_separator = record.text("tile_separator", "");
   layout.row_end = record.text("row_end", "");
   layout.overview = record.text("overview", "{rows}");
   layout.line_break = record.text("line_break", "");

@@ -9,7 +9,8 @@ namespace vb {
 struct Layout {
   std::string single = "{rows}";
   std::optional<std::string> tile;
-  std::string row_end, overview, line_break, fence, spacing, start, after_images, end;
+  std::string grid_start, tile_separator, row_end, overview;
+  std::string line_break, fence, spacing, start, after_images, end;
   std::string place = "front", positions = "flat", attention = "causal";
   int64_t first_position = 0;
 };

@@ -31,10 +31,13 @@ std::string image_text(const Text& text, const vb_shape& shape) {
             : repeated(repeated(text.placeholder, shape.grid_columns), shape.grid_rows, layout.line_break);
     return replaced(layout.single, "{rows}", placeholders);
   }
-  std::string result;
-  for (size_t row = 1; row <= shape.grid_rows; ++row) {
-    for (size_t column = 1; column <= shape.grid_columns; ++column)
-      result += replaced(replaced(*layout.tile, "{row}", std::to_string(row)), "{column}", std::to_string(column));
+  std::string result = layout.grid_start;
+  for (size_t row = 1, number = 1; row <= shape.grid_rows; ++row) {
+    const std::string tile = replaced(*layout.tile, "{row}", std::to_string(row));
+    for (size_t column = 1; column <= shape.grid_columns; ++column, ++number) {
+      if (column > 1) result += layout.tile_separator;
+      result += replaced(replaced(tile, "{column}", std::to_string(column)), "{number}", std::to_string(number));
+    }
     result += layout.row_end;
   }
   return replaced(result + layout.overview, "{rows}",

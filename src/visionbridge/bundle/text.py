@@ -18,7 +18,7 @@ class Layout(Record, frozen=True):
     single: str = "{rows}"
     """The text of an image that is not written tile by tile."""
     tile: str | None = None
-    """If set, an image with a grid is written tile by tile. `{row}` and `{column}` count from 1."""
+    """If set, an image with a grid is written tile by tile. `{row}`, `{column}` and `{number}` count from 1."""
     row_end: str = ""
     """Follows each row of tiles."""
     overview: str = "{rows}"
@@ -40,6 +40,10 @@ class Layout(Record, frozen=True):
     first_position: Annotated[int, Meta(ge=0, le=LARGEST_LENGTH)] = 0
     attention: Literal["causal", "images", "prompt"] = "causal"
     """What the LLM attends to in both directions: nothing, each image, or the whole prompt."""
+    grid_start: str = ""
+    """Before the first tile of an image that is written tile by tile."""
+    tile_separator: str = ""
+    """Goes between the tiles of a row."""
 
     def check(self) -> None:
         """Raise ValueError if the fields cannot make a sound prompt."""

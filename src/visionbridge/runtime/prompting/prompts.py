@@ -60,10 +60,14 @@ def image_text(text: Text, image: ImageFeatures) -> str:
     if layout.tile is None or not down:
         lines = [text.placeholder * across] * down if layout.line_break else [text.placeholder * count]
         return layout.single.replace("{rows}", layout.line_break.join(lines))
-    parts = []
+    parts = [layout.grid_start]
     for row in range(down):
         tile = layout.tile.replace("{row}", str(row + 1))
-        parts += [*(tile.replace("{column}", str(column + 1)) for column in range(across)), layout.row_end]
+        tiles = (
+            tile.replace("{column}", str(column)).replace("{number}", str(row * across + column))
+            for column in range(1, across + 1)
+        )
+        parts += [layout.tile_separator.join(tiles), layout.row_end]
     return "".join([*parts, layout.overview]).replace("{rows}", text.placeholder * (count // (down * across + 1)))
 
 
