@@ -14,7 +14,7 @@ import simulated
 from filelock import FileLock
 from hypothesis import settings
 from support import pictures
-from tiny import MODELS
+from tiny import MODELS, RECIPES
 
 from visionbridge.cli import app
 from visionbridge.engines.gpu import find_gpu
@@ -29,7 +29,17 @@ if not HAS_CARD:
     simulated.install()
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs: is not collected for a family whose recipe `lacks` one of these")
+
+
+def applies(item):
+    needs = item.get_closest_marker("needs")
+    return needs is None or not set(needs.args) & set(RECIPES[item.callspec.params["family"]].lacks)
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = filter(applies, items)
     for item in items:
         if item.get_closest_marker("simulated") and HAS_CARD:
             item.add_marker(pytest.mark.skip(reason="about what only the simulated device can see"))

@@ -22,8 +22,8 @@ CALLS = {name: calls for module in _MODULES for name, calls in getattr(module, "
 @torch.no_grad()
 def _as_published(name):
     model, processor = RECIPES[name].build()
-    norm = getattr(model.get_decoder(), "norm", None)
-    if norm is not None and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+    norm, head = getattr(model.get_decoder(), "norm", None), model.get_output_embeddings()
+    if norm is not None and head is not None and head.weight is model.get_input_embeddings().weight:
         # A random model with a tied head is certain that each token repeats, which hides faults. Mixed signs end that.
         offset = (norm(torch.ones(HIDDEN)) - norm.weight).round()
         norm.weight.copy_(torch.tensor([0.3, -0.3]).repeat(HIDDEN // 2) - offset)

@@ -42,6 +42,8 @@ class Recipe:
     storage: Storage
     """How the real checkpoint is stored."""
     video: bool = False
+    lacks: tuple[str, ...] = ()
+    """`generation` or `blocks`. A test of `family` that is marked as needing one of these is not collected for it."""
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ def test_token_counts_and_ids(family, width, height):
         assert encoder.count_tokens(width, height) == expected.count(encoder.text.placeholder_id)
 
 
+@pytest.mark.needs("generation")
 @torch.no_grad()
 def test_a_padded_batch_gives_each_rows_own_logits_at_prefill_and_three_steps(family):
     encoder, llm, images = encoder_of(family.bundle), llm_of(family.bundle), pictures((90, 60), (40, 100), (96, 96))
@@ -113,6 +114,7 @@ def test_a_padded_batch_gives_each_rows_own_logits_at_prefill_and_three_steps(fa
             torch.testing.assert_close(prefill[row, -len(logits) :], logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.needs("generation")
 @torch.no_grad()
 def test_beam_search_gives_the_models_own_answer_and_leaves_the_rows_alone(family):
     if family.model.config.model_type in ("internvl", "idefics") and transformers.__version__.startswith("5.17."):
@@ -128,6 +130,7 @@ def test_beam_search_gives_the_models_own_answer_and_leaves_the_rows_alone(famil
     np.testing.assert_array_equal(all_rows(features[0]), before)
 
 
+@pytest.mark.needs("generation")
 def test_chat_gives_the_models_greedy_answer(family):
     encoder, images, question = encoder_of(family.bundle), pictures((90, 60), (40, 100)), "{{ Which? }}"
     if family.processor.chat_template is None:
@@ -143,6 +146,7 @@ def test_chat_gives_the_models_greedy_answer(family):
     assert integration.chat(llm_of(family.bundle), encoder, question, features, 8) == expected != ""
 
 
+@pytest.mark.needs("generation", "blocks")
 def test_verify_passes_every_stage_and_draws_its_page(family, tmp_path):
     images, page = pictures((200, 150), (60, 300)), tmp_path / "page.html"
     report = verify(family.bundle, images, "cpu", "fp32,fp16", answers=True, max_new_tokens=16, page=page)
@@ -153,6 +157,7 @@ def test_verify_passes_every_stage_and_draws_its_page(family, tmp_path):
     assert page.read_text().count("<img") >= 4
 
 
+@pytest.mark.needs("blocks")
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_an_engine_builds_with_fused_attention(family, precision, tmp_path):
     folder = shutil.copytree(family.bundle, tmp_path / "moved")

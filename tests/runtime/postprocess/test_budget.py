@@ -24,6 +24,7 @@ def encoder_of(bundle):
     return Encoder.load(bundle, "cpu")
 
 
+@pytest.mark.needs("generation")
 @pytest.mark.parametrize("reduction", ["average", "max", "select"])
 def test_a_reduction_gives_a_prompt_that_the_llm_reads_or_is_refused(family, reduction):
     encoder = encoder_of(family.bundle)
