@@ -78,19 +78,23 @@ class Unpadding:
 
     image: Size
     most_tiles: int | None
+    truncates: bool = False
 
     def kept(self, grid: tuple[int, int], side: int) -> KeptRegion:
         """`side` is the number of embeddings along a tile's edge. The arithmetic is the model's, rounding and all."""
         (width, height), rows, columns = self.image, grid[0] * side, grid[1] * side
         top = left = 0
         if width / height > columns / rows:
-            top = (rows - int(round(height * (columns / width), 7))) // 2
+            top = (rows - self._whole_part(height * (columns / width))) // 2
         else:
-            left = (columns - int(round(width * (rows / height), 7))) // 2
+            left = (columns - self._whole_part(width * (rows / height))) // 2
         rows, columns = rows - 2 * top, columns - 2 * left
         if self.most_tiles and (ratio := math.sqrt(rows * columns / (self.most_tiles * side**2))) > _WORTH_SHRINKING:
             rows, columns = int(rows // ratio), int(columns // ratio)
         return KeptRegion(top, left, (rows, columns))
+
+    def _whole_part(self, length: float) -> int:
+        return int(length if self.truncates else round(length, 7))
 
 
 @dataclass(frozen=True)
