@@ -13,7 +13,9 @@ QUESTION = "What is it?"
 
 
 def marker_of(processor):
-    return str(getattr(processor, "image_token", "<image>"))
+    if hasattr(processor, "vision_bos_token"):  # Qwen Omni, whose model finds an image by the token before it
+        return processor.vision_bos_token + processor.image_token + processor.vision_eos_token
+    return str(getattr(processor, "image_placeholder_token", getattr(processor, "image_token", "<image>")))
 
 
 def own_inputs(model, processor, text, images):

@@ -4,7 +4,7 @@ import json
 import re
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tiny import RECIPES
 
 
@@ -19,7 +19,14 @@ def tensors_of(model, storage):
     twice = {name for name, _ in model.named_parameters(remove_duplicate=False)} - set(dict(model.named_parameters()))
     state = {name: x for name, x in model.state_dict().items() if name not in twice}
     state |= {name: torch.ones(2) for name in storage.extra}
-    return {renamed(name, storage.names): x.to(storage.dtype, copy=True) for name, x in state.items()}
+    return as_stored(state, storage)
+
+
+def as_stored(state, storage):
+    return {
+        renamed(name, storage.names): x.to(storage.dtype if x.is_floating_point() else x.dtype, copy=True)
+        for name, x in state.items()
+    }
 
 
 def write_weights(tensors, folder, shards=1):
@@ -37,8 +44,14 @@ def save(name, model, processor, folder):
     storage = RECIPES[name].storage
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    (folder / "model.safetensors").unlink()
-    write_weights(tensors_of(model, storage), folder, storage.shards)
+    saved = folder / "model.safetensors"
+    tensors = as_stored(load_file(saved), storage) if storage.converted else tensors_of(model, storage)
+    saved.unlink()
+    write_weights(tensors, folder, storage.shards)
+    if storage.config is not None:
+        (folder / "config.json").write_text(
+            json.dumps(storage.config(json.loads((folder / "config.json").read_text())))
+        )
     edit_json(folder / "config.json", lambda config: config.update(dtype=str(storage.dtype).removeprefix("torch.")))
     return folder
 

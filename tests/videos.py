@@ -27,6 +27,8 @@ def own_inputs(processor, video, frames, metadata, image=None):
     text = processor.apply_chat_template(bare, add_generation_prompt=True)
     images = None if image is None else [[image]]
     options = {"video_metadata": [metadata], "do_sample_frames": False, "return_tensors": "pt"}
+    if "Omni" in type(processor).__name__:  # it does not read the rate of sampling from the metadata
+        options["fps"] = len(frames) / metadata.total_num_frames * metadata.fps
     inputs = processor(text=[text], images=images, videos=[frames], **options)
     inputs.pop("video_metadata", None)
     if images and type(processor).__name__.startswith("Smol"):  # its frames replace the image's tiles

@@ -33,6 +33,10 @@ class Storage:
     names: dict = field(default_factory=dict)
     extra: tuple = ()
     """Tensors that transformers has no place for."""
+    converted: bool = False
+    """Its tensors are fused or permuted too, so they are taken as `save_pretrained` converts them back."""
+    config: Callable | None = None
+    """From the contents of the tiny model's config.json to the form that the real checkpoint's has."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import torch
 from PIL import Image
 
 from visionbridge.bundle.gates import compare_embeddings
@@ -80,10 +79,8 @@ def prompt_difference(
     if instruction is not None:
         pairs["instructions' ids"] = np.array([instruction]), theirs["qformer_input_ids"]
     if hasattr(reference.model, "get_rope_index"):
-        names = "input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"
-        given = {name: torch.as_tensor(theirs[name]) for name in names if name in theirs}
         with using_processor():
-            pairs["positions"] = ours.position_ids, reference.model.get_rope_index(**given)[0]
+            pairs["positions"] = ours.position_ids, reference.calls.positions(reference.model, theirs)
     return next((_first_difference(what, *pair) for what, pair in pairs.items() if not np.array_equal(*pair)), None)
 
 

@@ -29,12 +29,21 @@ def stacked_frames(inputs: Inputs, videos: Any) -> Tensor:
     return values.reshape(-1, *values.shape[-3:])
 
 
+def rope_index(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    names = "input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"
+    return model.get_rope_index(**{name: torch.as_tensor(inputs[name]) for name in names if name in inputs})[0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Calls:
     """How to get a model's own results. The defaults suit most."""
 
     settings: Callable[[ProcessorMixin], Mapping[str, Any]] = lambda processor: {}
     """What the processor passes to its image processor."""
+    video_settings: Callable[[ProcessorMixin, float], Mapping[str, Any]] = lambda processor, rate: {}
+    """What the processor passes to its video processor, for a clip that was sampled at `rate` frames a second."""
+    positions: Callable[[PreTrainedModel, Inputs], Tensor] = rope_index
+    """From a base model that has `get_rope_index`, and the processor's result: the M-RoPE positions."""
     pictures: Callable[[Inputs, BaseImageProcessor], Sequence[Tensor]] = stacked
     """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
     frames: Callable[[Inputs, Any], Tensor] = stacked_frames

@@ -133,14 +133,16 @@ def _sized(reference: Reference, request: VideoRequest, decoded: np.ndarray, amo
     assert request.manifest.video is not None
     rule, size, plan = request.manifest.video.geometry, request.recording.size, request.frame_plan
     video, videos = torch.from_numpy(decoded).permute(0, 3, 1, 2).contiguous(), reference.processor.video_processor
+    settings = dict(reference.calls.video_settings(reference.processor, request.rate))
     if len(decoded) >= rule.frames_in_item and rule.plan_frame(*size, len(decoded)) == plan:
-        return video, {}
+        return video, settings
     shape = [plan.grid[0] * plan.tile[1], plan.grid[1] * plan.tile[0]]
     if rule.plan_frame(*size, among) == plan:
         empty = torch.empty(max(among, rule.frames_in_item), *video.shape[1:], dtype=torch.uint8, device="meta")
-        inputs = videos(videos=[empty], do_sample_frames=False, return_tensors="pt")
+        inputs = videos(videos=[empty], do_sample_frames=False, return_tensors="pt", **settings)
         shape = list(reference.calls.frames(inputs, videos).shape[-2:])
-    return functional.resize(video, shape, pil_torch_interpolation_mapping[videos.resample]), {"do_resize": False}
+    resized = functional.resize(video, shape, pil_torch_interpolation_mapping[videos.resample])
+    return resized, settings | {"do_resize": False}
 
 
 def with_deepstack(features: ImageFeatures) -> np.ndarray:

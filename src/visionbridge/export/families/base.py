@@ -32,6 +32,8 @@ class Family(Calls):
     layout: Callable[[ProcessorMixin, PreTrainedConfig], Layout] = lambda processor, config: Layout()
     placeholder: Callable[[ProcessorMixin], str] = lambda processor: str(processor.image_token)
     """The token that stands for one embedding."""
+    marker: Callable[[ProcessorMixin], str] = lambda processor: str(getattr(processor, "image_token", ""))
+    """What stands for an image in the chat template's text. If it is empty, the placeholder does."""
     processor_defaults: Callable[[PreTrainedConfig], Mapping[str, Any]] = lambda config: {}
     """From the config: settings of the processor that earlier releases of transformers did not save."""
     spatial: bool = True
