@@ -1,4 +1,4 @@
-// The rule of the Qwen-VL models, which they call smart resize.
+// The rule that Qwen-VL calls smart resize, and that GLM-4V, PaddleOCR-VL and others share.
 #pragma once
 
 #include "geometry/rule.hpp"
@@ -18,19 +18,16 @@ class Area : public NativeRule {
     if (const auto frames = settings.optional("frames")) frames_ = frames->positive(2);
     whole_clip_ = settings.flag("whole_clip", false);
     if (const auto cap = settings.nullable("cap")) cap_ = cap->positive(kLargestCeiling);
+    if (const auto enlarge = settings.nullable("enlarge")) enlarge_ = enlarge->one_of({"truncated", "rounded"});
     require_square_tile();
   }
 
   PreprocessingPlan plan(Size image) const override { return bounded(image, most_, 1); }
 
   PreprocessingPlan plan_frame(Size frame, int64_t frames) const override {
-    const int64_t floor = int64_t(double(least_) * 1.05), side = tile.width;
+    const int64_t floor = int64_t(double(least_) * 1.05);
     if (!whole_clip_)
       return bounded(frame, cap_ ? std::max(std::min(most_, cap_ * frames_ / frames), floor) : most_, 1);
-    if (shorter(frame) < side) {
-      const double scale = ratio(side, shorter(frame));
-      frame = {int64_t(frame.width * scale), int64_t(frame.height * scale)};
-    }
     frames = std::max(frames, frames_);
     const int64_t most = cap_ ? std::max(std::min(cap_, most_ / frames), floor) * frames : most_;
     return bounded(frame, most, ceiling(frames, frames_) * frames_);
@@ -68,10 +65,23 @@ class Area : public NativeRule {
   }
 
  private:
+  Size enlarged(Size image) const {
+    const int64_t side = tile.width;
+    if (enlarge_ == "rounded") {
+      if (image.height < side) image = {int64_t(std::nearbyint(ratio(image.width * side, image.height))), side};
+      if (image.width < side) image = {side, int64_t(std::nearbyint(ratio(image.height * side, image.width)))};
+    } else if ((!enlarge_.empty() || whole_clip_) && shorter(image) < side) {
+      const double scale = ratio(side, shorter(image));
+      image = {int64_t(image.width * scale), int64_t(image.height * scale)};
+    }
+    return image;
+  }
+
   // The bounds hold for this many pictures together.
-  PreprocessingPlan bounded(Size image, int64_t most, int64_t pictures) const {
+  PreprocessingPlan bounded(Size given, int64_t most, int64_t pictures) const {
+    const Size image = enlarged(given);
     if (ratio(longer(image), shorter(image)) > ratio_limit_)
-      too_thin(image, "which takes proportions of up to " + std::to_string(ratio_limit_) + " to 1");
+      too_thin(given, "which takes proportions of up to " + std::to_string(ratio_limit_) + " to 1");
     const int64_t side = tile.width;
     auto both = [&](auto patches) { return Size{int64_t(patches(image.width)), int64_t(patches(image.height))}; };
     Size grid = both([&](int64_t edge) { return std::nearbyint(ratio(edge, side)); });
@@ -90,6 +100,7 @@ class Area : public NativeRule {
   int64_t frames_ = 1;  // with 2, the graph also takes a pair: the first frame's merged patches, and then the second's
   bool whole_clip_ = false;  // whether `least_` and `most_` bound all of a video's frames together
   int64_t cap_ = 0;          // a further bound on a video's pixels, or 0 if there is none
+  std::string enlarge_;      // how an image with an edge shorter than a merged patch is enlarged, or empty
 };
 
 }  // namespace vb

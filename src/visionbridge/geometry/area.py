@@ -1,4 +1,4 @@
-"""The rule of the Qwen-VL models, which they call smart resize."""
+"""The rule that Qwen-VL calls smart resize, and that GLM-4V, PaddleOCR-VL and others share."""
 
 import math
 from collections.abc import Iterator
@@ -32,6 +32,8 @@ class Area(NativeRule, frozen=True, tag="area"):
     """For a video, `least` and `most` bound all of its frames together, and not each."""
     cap: Ceiling | None = None
     """For a video, a further bound: with `whole_clip` on each frame's pixels, and without on all of its items'."""
+    enlarge: Literal["truncated", "rounded"] | None = None
+    """If set, an image with an edge shorter than a merged patch counts as enlarged to one, and rounded in this way."""
 
     def check(self, embeddings_per_item: int | None) -> None:
         self._require_square_tile()
@@ -40,21 +42,31 @@ class Area(NativeRule, frozen=True, tag="area"):
         return self._bounded(width, height, self.most, 1)
 
     def plan_frame(self, width: int, height: int, frames: int) -> PreprocessingPlan:
-        floor, side = int(self.least * 1.05), self.tile[0]
+        floor = int(self.least * 1.05)
         if not self.whole_clip:
             most = self.most if self.cap is None else max(min(self.most, self.cap * self.frames // frames), floor)
             return self._bounded(width, height, most, 1)
-        if min(width, height) < side:
-            scale = max(side / height, side / width)
-            width, height = int(width * scale), int(height * scale)
         frames = max(frames, self.frames)
         most = self.most if self.cap is None else max(min(self.cap, self.most // frames), floor) * frames
         return self._bounded(width, height, most, frames + -frames % self.frames)
 
+    def _enlarged(self, width: int, height: int) -> tuple[int, int]:
+        side = self.tile[0]
+        if self.enlarge == "rounded":
+            if height < side:
+                width, height = round(width * side / height), side
+            if width < side:
+                width, height = side, round(height * side / width)
+        elif (self.enlarge or self.whole_clip) and min(width, height) < side:
+            scale = side / min(width, height)
+            width, height = int(width * scale), int(height * scale)
+        return width, height
+
     def _bounded(self, width: int, height: int, most: int, pictures: int) -> PreprocessingPlan:
         """The bounds hold for this many pictures together."""
+        given, (width, height) = (width, height), self._enlarged(width, height)
         if max(width, height) / min(width, height) > self.ratio_limit:
-            raise too_thin(width, height, f"which takes proportions of up to {self.ratio_limit} to 1")
+            raise too_thin(*given, f"which takes proportions of up to {self.ratio_limit} to 1")
         side = self.tile[0]
         columns, rows = round(width / side), round(height / side)
         if pictures * columns * rows * side**2 > most:
