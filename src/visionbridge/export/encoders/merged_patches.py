@@ -4,7 +4,8 @@ A merged patch is the square of patches, such as 2 x 2, that the projector makes
 to each other in the sequence.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,19 @@ from torch.nn import functional
 
 from visionbridge.errors import VisionBridgeError
 
+_CUBIC = -0.75  # the slope in PyTorch's bicubic kernel
+
 
 def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     layer = nn.Linear(1, 1, bias is not None)
     layer.weight = nn.Parameter(weight.detach().contiguous())
     layer.bias = None if bias is None else nn.Parameter(bias.detach())  # type: ignore[assignment]
     return layer
+
+
+def linear_over_squares(convolution: Any) -> nn.Linear:
+    """A convolution whose stride is its size, for inputs that have each square's places side by side."""
+    return linear(convolution.weight.permute(0, 2, 3, 1).flatten(1), convolution.bias)
 
 
 def patches_of(pixels: Tensor, patch: int) -> Tensor:
@@ -66,6 +74,45 @@ class PatchEmbedding(nn.Module):
         return self.product(patches)
 
 
+class PositionTable(nn.Module):
+    """A learned square of position embeddings, `[side * side, hidden]`, stretched over a picture.
+
+    Each patch reads only its 4 or 16 neighbours in the table, once for the whole batch.
+    """
+
+    def __init__(self, table: Tensor, mode: str, align_corners: bool = False) -> None:
+        super().__init__()
+        if mode not in ("bilinear", "bicubic"):
+            raise VisionBridgeError(f"A table of positions with {mode!r} interpolation is not supported.")
+        self.table = nn.Embedding.from_pretrained(table.detach().contiguous())  # type: ignore[no-untyped-call]
+        self.side, self.mode, self.align_corners = math.isqrt(len(table)), mode, align_corners
+
+    def forward(self, hidden: Tensor, patches: Tensor) -> Tensor:
+        """Adds them to `hidden`. `patches` has each one's row and column, and ends with the picture's last."""
+        patches = patches.float()
+        if self.align_corners:
+            places = patches * (self.side - 1) / patches[-1].clamp(min=1)
+        else:
+            places = (patches + 0.5) * self.side / (patches[-1] + 1) - 0.5
+        before = places.floor()
+        neighbours = [
+            ((before + step).clamp(0, self.side - 1).int(), weight) for step, weight in self._weights(places - before)
+        ]
+        rows = [(index[:, 0] * self.side, weight[:, :1]) for index, weight in neighbours]
+        columns = [(index[:, 1], weight[:, 1:]) for index, weight in neighbours]
+        first, *rest = (self.table(row + column) * (down * across) for row, down in rows for column, across in columns)
+        return hidden + sum(rest, first).to(hidden.dtype)
+
+    def _weights(self, past: Tensor) -> list[tuple[int, Tensor]]:
+        """Each neighbour's offset and weight along an axis, for a place that is `past` the one at offset 0."""
+        short = 1 - past
+        if self.mode == "bilinear":
+            return [(0, short), (1, past)]
+        near = [((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1 for distance in (past, short)]
+        far = _CUBIC * past * short
+        return [(-1, far * short), (0, near[0]), (1, near[1]), (2, far * past)]
+
+
 def rotary_module(vision: nn.Module) -> nn.Module:
     """The tower's rotary embedding, whose name depends on transformers' version."""
     return next(child for child in vision.children() if hasattr(child, "inv_freq"))
@@ -100,19 +147,36 @@ class Windows(NamedTuple):
 
 
 class RotaryBlock(nn.Module):
-    """A pre-norm block from the model's own layers, over a batch of whole pictures or over their windows."""
+    """A pre-norm block from the model's own layers, over a batch of whole pictures or over their windows.
+
+    `head_norms` are for each head's queries and keys, before they are rotated. Without `cos` and `sin`, they are not.
+    """
 
     def __init__(
-        self, own: nn.Module, norms: Sequence[nn.Module], qkvo: Sequence[nn.Module], mlp: nn.Module, heads: int
+        self,
+        own: nn.Module,
+        norms: Sequence[nn.Module],
+        qkvo: Sequence[nn.Module],
+        mlp: nn.Module,
+        heads: int,
+        head_norms: Sequence[nn.Module] = (),
     ) -> None:
         super().__init__()
         self.stands_for, self.heads, self.mlp = [own], heads, mlp
         self.first_norm, self.second_norm = norms
         self.query, self.key, self.value, self.out = qkvo
+        self.head_norms = nn.ModuleList(head_norms)
 
-    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, windows: Windows | None = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, cos: Tensor | None = None, sin: Tensor | None = None, windows: Windows | None = None
+    ) -> Tensor:
         normed = self.first_norm(hidden)
-        parts = [self._rotate(layer(normed), cos, sin) for layer in (self.query, self.key)] + [self.value(normed)]
+        parts = [self.query(normed), self.key(normed)]
+        for index, norm in enumerate(self.head_norms):
+            parts[index] = norm(parts[index].unflatten(2, (self.heads, -1))).flatten(2)
+        if cos is not None and sin is not None:
+            parts = [self._rotate(part, cos, sin) for part in parts]
+        parts.append(self.value(normed))
         parts = parts if windows is None else [windows.gather(part) for part in parts]
         query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = functional.scaled_dot_product_attention(query, key, value, None if windows is None else windows.mask)
@@ -127,3 +191,10 @@ class RotaryBlock(nn.Module):
         first, second = values.unflatten(2, (self.heads, 2, -1)).unbind(3)
         cos, sin = cos[:, :, None], sin[:, :, None]
         return torch.stack([first * cos - second * sin, first * sin + second * cos], dim=3).flatten(2)
+
+
+def pictures_from_lines(inputs: Mapping[str, Any], images: Any) -> list[Tensor]:
+    """`Calls.pictures`, for a processor that gives one image's patches line by line."""
+    (_, down, across), patch = inputs["image_grid_thw"][0].tolist(), images.patch_size
+    patches = inputs["pixel_values"].reshape(down, across, 3, patch, patch)
+    return [patches.permute(2, 0, 3, 1, 4).reshape(3, down * patch, across * patch)]
