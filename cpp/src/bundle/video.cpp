@@ -19,11 +19,20 @@ std::string nonempty_text(const Json& value) {
 
 // This runtime takes every frame that it is given. It checks these so that a bundle which opens here opens in Python.
 void check_sampling(Record sampling) {
-  sampling["spacing"].one_of({"starts", "steps", "centres", "rounded", "truncated"});
+  const std::string spacing = sampling["spacing"].one_of(
+      {"starts", "steps", "centres", "rounded", "truncated", "ticks", "whole_seconds", "whole_ticks"});
   const int64_t most = sampling["most"].positive(kMostFrames);
   if (const auto fewest = sampling.optional("fewest"); fewest && fewest->positive(kMostFrames) > most)
     invalid("the video's fewest frames are more than its most");
-  if (const auto fps = sampling.nullable("fps")) rate_of(*fps);
+  if (const auto fps = sampling.nullable("fps"))
+    rate_of(*fps);
+  else if (spacing == "ticks" || spacing == "whole_seconds" || spacing == "whole_ticks")
+    invalid("the video's spacing needs an fps");
+  for (const Json& entry : sampling.list("short_fps")) {
+    const std::vector<Json> pair = entry.list(2, 2);
+    pair[0].positive(kLargestInt32);
+    rate_of(pair[1]);
+  }
   if (const auto multiple = sampling.optional("multiple")) multiple->positive(kLargestCount);
   if (const auto margin = sampling.optional("margin"); margin && (margin->number() < 0 || margin->number() > 60))
     invalid(margin->path() + " must be from 0 to 60");

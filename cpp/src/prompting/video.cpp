@@ -49,6 +49,8 @@ std::string video_text(const VideoLayout& layout, const vb_media_shape& video) {
     std::string item = replaced(layout.item, "{number}", std::to_string(index + 1));
     item = replaced(item, "{seconds}", with_one_decimal(time));
     item = replaced(item, "{clock}", two_digits(int64_t(time) / 60) + ":" + two_digits(int64_t(time) % 60));
+    item = replaced(item, "{first_seconds}", with_one_decimal(video.timestamps[first]));
+    item = replaced(item, "{first_whole_seconds}", std::to_string(int64_t(video.timestamps[first])));
     text += (index ? layout.separator : "") + replaced(item, "{rows}", placeholders);
   }
   return text + replaced(layout.end, "{row}", layout.placeholder);

@@ -11,20 +11,28 @@ from visionbridge.records import Count, PositiveInt32, Record
 MOST_FRAMES = 2048
 """In one clip, after sampling."""
 FrameCount = Annotated[int, Meta(ge=1, le=MOST_FRAMES)]
+Rate = Annotated[float, Meta(gt=0, le=1000)]
 
 
 class Sampling(Record, frozen=True):
     """Which frames are taken by default: `fps` of them for each second, within the bounds, or else `most`."""
 
-    spacing: Literal["starts", "steps", "centres", "rounded", "truncated"]
-    """`starts`, `steps` and `centres` cut the video into equal parts. The others go from first frame to last."""
+    spacing: Literal["starts", "steps", "centres", "rounded", "truncated", "ticks", "whole_seconds", "whole_ticks"]
+    """`starts`, `steps` and `centres` cut the video into equal parts. `rounded` and `truncated` go from first frame to
+    last. The others take the first frame after each tick of a clock, and differ in where they stop."""
     most: FrameCount
-    fps: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    fps: Rate | None = None
     fewest: FrameCount = 1
     multiple: Count = 1
     """The number of frames is a multiple of this, if the video has so many."""
     margin: Annotated[float, Meta(ge=0, le=60)] = 0
     """The seconds that are left out at each end of a long video."""
+    short_fps: tuple[tuple[PositiveInt32, Rate], ...] = ()
+    """Seconds and a rate. The first whose seconds the video does not exceed replaces `fps`."""
+
+    @property
+    def follows_clock(self) -> bool:
+        return self.spacing in ("ticks", "whole_seconds", "whole_ticks")
 
 
 class VideoSettings(Record, frozen=True):
@@ -44,6 +52,8 @@ class VideoSettings(Record, frozen=True):
         self.geometry.check(embeddings_per_item)
         if self.sampling.fewest > self.sampling.most:
             raise ValueError("the video's fewest frames are more than its most")
+        if self.sampling.follows_clock and self.sampling.fps is None:
+            raise ValueError("the video's spacing needs an fps")
         if self.pooled_side:
             places = (embeddings_per_item or 0) - image_rule.newline_embeddings
             if self.geometry.is_native or math.isqrt(places) ** 2 != places or self.pooled_side**2 > places:

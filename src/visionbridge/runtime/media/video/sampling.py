@@ -7,9 +7,11 @@ from visionbridge.bundle.video import Sampling
 
 def frame_count(sampling: Sampling, total: int, rate: float, fps: float | None, frames: int | None) -> int:
     """How many to take of `total` frames that play at `rate` a second. `fps` or `frames` replaces the default."""
+    if sampling.follows_clock and frames is None and fps is None:
+        return _completed(sampling, len(_by_clock(sampling, total, rate)))
     if frames is not None:
         count = round(frames / sampling.multiple) * sampling.multiple
-    elif (wanted := fps or sampling.fps) is None:
+    elif (wanted := fps or _default_fps(sampling, total / rate)) is None:
         count = sampling.most
     else:
         exact = total / rate * wanted
@@ -20,8 +22,11 @@ def frame_count(sampling: Sampling, total: int, rate: float, fps: float | None, 
 
 
 def frame_indices(sampling: Sampling, total: int, rate: float, count: int) -> np.ndarray:
+    """Where the model follows a clock, any other count than its own is spread as under `starts`."""
+    if sampling.follows_clock and count == _completed(sampling, len(own := _by_clock(sampling, total, rate))):
+        return own
     numbers, step = np.arange(count), total / count
-    if sampling.spacing == "starts":
+    if sampling.spacing == "starts" or sampling.follows_clock:
         return numbers * total // count
     if sampling.spacing in ("steps", "centres"):  # torch works these out in float64, and stores them in float32
         places = (numbers * step + (step / 2 if sampling.spacing == "centres" else 0)).astype(np.float32)
@@ -32,3 +37,39 @@ def frame_indices(sampling: Sampling, total: int, rate: float, count: int) -> np
         first, last = inner if inner[1] - inner[0] >= count - 1 else (first, last)
     even = np.linspace(first, last, count)
     return (even.round() if sampling.spacing == "rounded" else even).astype(np.int64)
+
+
+def _default_fps(sampling: Sampling, duration: float) -> float | None:
+    return next((fps for seconds, fps in sampling.short_fps if duration <= seconds), sampling.fps)
+
+
+def _completed(sampling: Sampling, count: int) -> int:
+    """A processor that follows a clock repeats its last frame to fill a pair, and sizes the frames for that count."""
+    return count + -count % sampling.multiple
+
+
+def _by_clock(sampling: Sampling, total: int, rate: float) -> np.ndarray:
+    """The frames of GLM's processors, each once."""
+    duration = total / rate
+    fps = _default_fps(sampling, duration)
+    assert fps is not None
+    count = min(max(int(duration * fps), 1), sampling.most)
+    if sampling.spacing == "ticks":
+        if duration <= sampling.most / fps:
+            places = np.arange(count) * rate / fps
+        else:
+            places = np.arange(total) if total <= count else np.linspace(0, duration, count) * rate
+        return np.unique(np.minimum(np.ceil(places), total - 1).astype(np.int64))
+    if total < count:
+        return np.arange(total)
+    # The clock's time is a running sum, whose rounding decides some frames.
+    end = int(duration) if sampling.spacing == "whole_seconds" else duration - 1 / fps
+    times, taken, clock = np.arange(total) * (1 / rate), [0], 1 / fps
+    while clock < end and len(taken) <= count:
+        if (index := max(int(times.searchsorted(clock)), taken[-1] + 1)) == total:
+            break
+        taken.append(index)
+        clock += 1 / fps
+    if len(taken) == count:
+        return np.array(taken)
+    return np.unique(np.linspace(0, taken[-1] if len(taken) < count else total - 1, count, dtype=np.int64))
