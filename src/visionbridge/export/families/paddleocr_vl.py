@@ -1,0 +1,57 @@
+"""PaddleOCR-VL: SigLIP over a whole picture, with its table of positions stretched and with rotary attention."""
+
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
+
+from visionbridge.bundle.text import Layout
+from visionbridge.export.encoders import merged_patches
+from visionbridge.export.families import qwen2_vl
+from visionbridge.export.families.base import Family
+from visionbridge.export.processors import require_settings
+from visionbridge.geometry import Area
+
+
+def _block(own: Any) -> merged_patches.RotaryBlock:
+    part = own.self_attn
+    layers = part.q_proj, part.k_proj, part.v_proj, part.out_proj
+    return merged_patches.RotaryBlock(own, (own.layer_norm1, own.layer_norm2), layers, own.mlp, part.num_heads)
+
+
+class Body(nn.Module):
+    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
+        super().__init__()
+        vision, self.merge = model.visual.vision_model, geometry.merge
+        own = vision.embeddings
+        self.patches = merged_patches.PatchEmbedding(own.patch_embedding, own.patch_embedding, geometry.tile[0])
+        self.table = merged_patches.PositionTable(
+            own.position_embedding.weight, own.interpolation_mode, own.interpolation_align_corners
+        )
+        self.rotary = merged_patches.rotary_module(vision.encoder)
+        self.blocks, self.norm = nn.ModuleList(map(_block, vision.encoder.layers)), vision.post_layernorm
+        self.projector = qwen2_vl.Merger(model.projector, self.merge**2)
+
+    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
+        patches = merged_patches.patch_positions(positions, self.merge)
+        hidden = self.table(self.patches(pixels), patches)
+        rotary = merged_patches.rotary_tables(self.rotary, hidden, patches)
+        for block in self.blocks:
+            hidden = block(hidden, *rotary)
+        return self.projector(self.norm(hidden))
+
+
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Area:
+    require_settings(processor.image_processor, temporal_patch_size=1)
+    return replace(qwen2_vl.geometry(processor, config), enlarge="rounded")
+
+
+FAMILY = Family(
+    model_types=("paddleocr_vl",),
+    tower_modules=("visual", "projector"),
+    geometry=geometry,
+    layout=lambda processor, config: Layout(positions="mrope"),
+    body=Body,
+    pictures=merged_patches.pictures_from_lines,
+)
