@@ -18,6 +18,7 @@ from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
 from visionbridge.checkpoints.names import renamer, top_module
 from visionbridge.checkpoints.tensors import Tensors
+from visionbridge.checkpoints.wrappers import RETRIEVERS, tower_owner, whole_class
 from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import log
 
@@ -39,7 +40,7 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapte
         whole = _empty(config)
         rename = renamer(whole)
         names = {stored: rename(stored) for stored in tensors.shards}
-        state = tensors.read(stored for stored, name in names.items() if top_module(whole, name) in modules)
+        state = tensors.read(stored for stored, name in names.items() if _part_of(whole, name) in modules)
         _refuse_quantized(state)
         model, report = _keeping(type(whole), lambda name: name in modules).from_pretrained(
             None,
@@ -60,12 +61,12 @@ def load_tower(checkpoint: Checkpoint, modules: Collection[str], adapter: Adapte
     for name in report["missing_keys"]:
         model.get_parameter_or_buffer(name).data.fill_(math.nan)
     table = embeddings.stored_table(tensors, whole, {name: stored for stored, name in names.items()})
-    return _adapted(model.base_model.eval(), whole, table, adapter)._replace(missing=report["missing_keys"])
+    return _adapted(tower_owner(model).eval(), whole, table, adapter)._replace(missing=report["missing_keys"])
 
 
 def copy_tower(model: PreTrainedModel, modules: Collection[str], adapter: Adapter | None = None) -> Tower:
     """What `load_tower` gives, from a loaded model, which is left as it is."""
-    base = model.base_model
+    base = tower_owner(model)
     dropped = {id(child): None for name, child in base.named_children() if name not in modules}
     tower = copy.deepcopy(base, dropped)
     _refuse_quantized(tower.state_dict())
@@ -84,7 +85,7 @@ def copy_tower(model: PreTrainedModel, modules: Collection[str], adapter: Adapte
 def _adapted(tower: PreTrainedModel, empty: PreTrainedModel, table: embeddings.Table, adapter: Adapter | None) -> Tower:
     """An adapter is for the whole model, so the tower's parts are put into an empty one while it is merged."""
     for name, part in [*tower.named_children(), *tower.named_parameters(recurse=False)]:
-        setattr(empty.base_model, name, part)
+        setattr(tower_owner(empty), name, part)
     return Tower(tower, embeddings.merge_and_sample(empty, table, adapter), embeddings.scale_of(empty))
 
 
@@ -128,6 +129,8 @@ def _for_llm(adapter: Adapter, tower_modules: tuple[str, ...]) -> Adapter:
 
 def _empty(config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
+        if config.model_type in RETRIEVERS and (retriever := whole_class(config)):
+            return retriever(copy.deepcopy(config))
         return _auto_class(config).from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation=None)
 
 
@@ -148,8 +151,9 @@ def load_llm(
     """A model that generates from `inputs_embeds`: a vision-language model less its tower, or a plain LLM."""
     config = checkpoint.config()
     loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    if multimodal := type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    whole = whole_class(config)
+    multimodal = whole is not None
+    if whole is not None:
         loader = _keeping(whole, lambda name: name not in tower_modules)
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     adapter = adapter or _own_adapter(checkpoint)
@@ -163,13 +167,13 @@ def load_llm(
         refuse_missing(checkpoint, report["missing_keys"])
         if adapter is not None and multimodal and tower_modules:
             stand_ins = {
-                name: part for name, part in _empty(config).base_model.named_children() if name in tower_modules
+                name: part for name, part in tower_owner(_empty(config)).named_children() if name in tower_modules
             }
             for name, part in stand_ins.items():
-                setattr(model.base_model, name, part)
+                setattr(tower_owner(model), name, part)
             adapter.merge(model)
             for name in stand_ins:
-                setattr(model.base_model, name, None)
+                setattr(tower_owner(model), name, None)
         elif adapter is not None:
             _for_llm(adapter, tower_modules).merge(model)
     return model.eval()
@@ -210,16 +214,22 @@ def _keeping(model_class: type[PreTrainedModel], keep: Callable[[str], bool]) ->
 
     def initialize(self: PreTrainedModel, config: PreTrainedConfig) -> None:
         model_class.__init__(self, config)
-        for owner in self.base_model, self:
+        owners = tower_owner(self), self.base_model, self
+        for owner in owners:
             for name, child in list(owner.named_children()):
-                if child is not self.base_model and not keep(name):
+                if child not in owners and not keep(name):
                     setattr(owner, name, None)
         tied = self.all_tied_weights_keys
-        for key in [key for key in tied if not keep(top_module(self, key))]:
+        for key in [key for key in tied if not keep(_part_of(self, key))]:
             del tied[key]
 
     # transformers finds a model's renamings of old checkpoints, and its source file, by these two names.
     return type(model_class.__name__, (model_class,), {"__init__": initialize, "__module__": model_class.__module__})
+
+
+def _part_of(model: PreTrainedModel, name: str) -> str:
+    """The submodule or parameter of the tower's owner that the tensor of this name belongs to."""
+    return top_module(model, name.replace(".vlm.", ".", 1))
 
 
 def refuse_missing(checkpoint: Checkpoint, names: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Gives a transformers model what its own arguments will not take: DeepStack's embeddings beside `inputs_embeds`,
-cross-attention's embeddings in `generate`, and for some models `inputs_embeds` in `generate`.
+Gemma 3n's embeddings for each layer, cross-attention's embeddings in `generate`, and for some models
+`inputs_embeds` in `generate`.
 
 A hook on the part of the model that reads them puts them in, and does nothing in a call that is not ours.
 """
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from visionbridge.errors import VisionBridgeError
+from visionbridge.integrations import gemma3n
 from visionbridge.runtime import Bridge, Prompt
 from visionbridge.runtime.features import Features
 
@@ -29,6 +31,7 @@ class _Extra(NamedTuple):
     """With the batch first."""
     slots: Tensor | None
     """For DeepStack, `[batch, length]`: where the images are."""
+    per_layer: bool = False
 
 
 _generating: ContextVar[list[_Extra]] = ContextVar("generating")
@@ -44,6 +47,10 @@ def prepare(model: Any, encoder: Bridge, prompt: Prompt, features: Features, emb
     elif encoder.text.layout.place == "cross_attention":
         reader, needed = model.base_model, "perceiver_embeddings"
         extra = _Extra(encoder.cross_attention_rows(prompt, features, embeddings), None)
+    elif encoder.manifest.source.family == "gemma3n":
+        reader, needed = model.get_decoder(), "per_layer_inputs"
+        ids = torch.as_tensor(prompt.input_ids, device=embeddings.device)
+        extra = _Extra(gemma3n.per_layer_inputs(model, ids), None, per_layer=True)
     else:
         return {}
     if needed not in inspect.signature(reader.forward).parameters:
@@ -97,8 +104,11 @@ def _hand_over(reader: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -
     waiting = [named.pop(_ARGUMENT)] if _ARGUMENT in named else _generating.get([])
     if not waiting:
         return arguments, named
-    values, slots = waiting[0]
+    values, slots, per_layer = waiting[0]
     given = named["input_ids"] if named.get("inputs_embeds") is None else named["inputs_embeds"]
+    if per_layer:
+        waiting.clear()  # the model looks up those of the tokens that it generates
+        return arguments, named | {"per_layer_inputs": _whole_prompt(given, values)}
     if slots is not None:
         waiting.clear()  # only the prompt has images
         values, slots = _whole_prompt(given, values), _whole_prompt(given, slots)

@@ -12,14 +12,14 @@ from tokenizers import Tokenizer
 from transformers import LogitsProcessorList, PreTrainedTokenizerFast
 
 from visionbridge.bundle.folder import PathLike
-from visionbridge.checkpoints import partial_loading
-from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.checkpoints.partial_loading import context_of
+from visionbridge.checkpoints.wrappers import POLICIES, RETRIEVERS
 from visionbridge.defaults import MAX_NEW_TOKENS
 from visionbridge.errors import VisionBridgeError
-from visionbridge.integrations import hooks
+from visionbridge.integrations import gemma3n, hooks
 from visionbridge.integrations.generation import Chooser, greedy_text
+from visionbridge.integrations.loading import load_rest, usual_device
 from visionbridge.runtime import Bridge, ImageFeatures, Prompt
 from visionbridge.runtime.features import Features
 from visionbridge.runtime.prompting.answers import AnswerReader
@@ -42,23 +42,28 @@ def load_llm(
     By default it runs in float32 beside the cpu backend, and in its own dtype on the GPU of any other. An
     adapter that was merged into the tower is merged into the source's language model too; `adapter` says where it is.
     """
+    _require_text(encoder.manifest.source.family)
     checkpoint = Checkpoint.of(encoder.bundle, llm, "--llm", trust_remote_code)
     width = checkpoint.config().get_text_config().hidden_size
     if width != encoder.hidden_size and encoder.text.layout.place != "cross_attention":
         raise VisionBridgeError(
             f"The embeddings are {encoder.hidden_size} wide, but the hidden size of {checkpoint.location} is {width}."
         )
-    gpu = encoder.gpu
-    device = device or (f"cuda:{gpu.index}" if gpu is not None and torch.cuda.is_available() else "cpu")
-    dtype = dtype or (torch.float32 if device == "cpu" else "auto")
-    found = Checkpoint.adapter_of(encoder.bundle, adapter)
-    tuned = None if found is None else Adapter.read(found)
-    model = partial_loading.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype, tuned)
-    return language_model(model).to(device)
+    device = device or usual_device(encoder)
+    return language_model(load_rest(encoder, checkpoint, dtype, adapter, device)).to(device)
+
+
+def _require_text(model_type: str) -> None:
+    cause = f"A {model_type} model writes no text, so it has no chat and no answers to compare."
+    if model_type in RETRIEVERS:
+        raise VisionBridgeError(f"{cause} For its embeddings of pages, use visionbridge.integrations.retrieval.")
+    if model_type in POLICIES:
+        raise VisionBridgeError(f"{cause} For its actions, use visionbridge.integrations.robots.")
 
 
 def language_model(model: Any) -> Any:
     """The model itself, unless it can do nothing without pixels."""
+    _require_text(model.config.model_type)
     pixels = inspect.signature(model.generate).parameters.get("pixel_values")
     return model.language_model if pixels is not None and pixels.default is pixels.empty else model
 
@@ -96,7 +101,10 @@ def model_inputs(model: Any, encoder: Bridge, prompt: Prompt, features: Features
         _require(model, "image_attention_mask" in taken, "cross-attention")
         inputs["image_attention_mask"] = prompt.image_attention_mask
     tensors = {name: torch.as_tensor(array, device=embeddings.device) for name, array in inputs.items()}
-    if "per_layer_inputs" in taken and model.config.get_text_config().hidden_size_per_layer_input:
+    if encoder.manifest.source.family == "gemma3n":
+        given = torch.as_tensor(prompt.input_ids, device=embeddings.device)
+        embeddings = gemma3n.with_projected_tokens(model, given, embeddings, encoder.text.placeholder_id)
+    elif "per_layer_inputs" in taken and model.config.get_text_config().hidden_size_per_layer_input:
         ids = np.where(np.isin(prompt.input_ids, encoder.text.placeholder_ids), _pad_id(model), prompt.input_ids)
         look_up = model.get_decoder().get_per_layer_inputs
         tensors["per_layer_inputs"] = look_up(torch.as_tensor(ids, device=embeddings.device), None)
@@ -128,7 +136,10 @@ def generate(model: Any, encoder: Bridge, prompt: Prompt, features: Features, **
     if encoder.text.layout.positions == "flat":
         del inputs["position_ids"]  # generation counts them from the mask
     # With the ids as well, repetition penalties and stopping rules see the prompt, as they do with pixels.
-    ids = np.where(prompt.input_ids < 0, encoder.text.pad_id, prompt.input_ids)
+    unknown = prompt.input_ids < 0
+    if encoder.text.layout.place != "cross_attention":  # The LLM's vocabulary may have no placeholder.
+        unknown |= prompt.input_ids >= model.config.get_text_config().vocab_size
+    ids = np.where(unknown, encoder.text.pad_id, prompt.input_ids)
     inputs["input_ids"] = torch.as_tensor(ids, device=inputs["inputs_embeds"].device)
     if encoder.text.layout.place == "cross_attention":
         del inputs["inputs_embeds"]  # the images are not in them
