@@ -9,7 +9,7 @@ namespace vb {
 // embedding is the model's newline.
 class BestFit : public TiledRule {
  public:
-  explicit BestFit(Record& settings) : TiledRule(settings) {
+  explicit BestFit(Record& settings) : TiledRule(settings), truncates_(settings.flag("truncates", false)) {
     for (const Json& canvas : settings["canvases"].list(1)) {
       const Size size = canvases_.emplace_back(canvas.size());
       if (size.width % tile.width || size.height % tile.height) invalid("geometry.canvases must be whole tiles");
@@ -71,7 +71,7 @@ class BestFit : public TiledRule {
 
   Unpadding unpadding(Size image, Cut grid) const {
     Unpadding kept{side_, 0, 0, grid.rows * side_, grid.columns * side_};
-    auto whole_part = [](double value) { return int64_t(std::nearbyint(value * 1e7) / 1e7); };
+    auto whole_part = [&](double value) { return int64_t(truncates_ ? value : std::nearbyint(value * 1e7) / 1e7); };
     if (ratio(image.width, image.height) > ratio(kept.columns, kept.rows))
       kept.top = (kept.rows - whole_part(image.height * ratio(kept.columns, image.width))) / 2;
     else
@@ -86,6 +86,7 @@ class BestFit : public TiledRule {
     return kept;
   }
 
+  bool truncates_;
   std::vector<Size> canvases_;
   int64_t most_tiles_ = 0;  // 0 if embeddings are never resampled
   std::optional<FixedSize> several_;

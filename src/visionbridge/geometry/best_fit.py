@@ -32,6 +32,8 @@ class BestFit(TiledRule, frozen=True, tag="best_fit"):
     """If the grid has more embeddings than this many tiles give, they are resampled to that number."""
     several: FixedSize | None = None
     """The rule for an image that shares its prompt with others."""
+    truncates: bool = False
+    """The image's length in embeddings is truncated without first being rounded to 7 decimals, as in LLaVA's code."""
 
     newline_embeddings: ClassVar[int] = 1
 
@@ -61,7 +63,7 @@ class BestFit(TiledRule, frozen=True, tag="best_fit"):
         steps = stretch(size, self.filter), centred(size, canvas, (0, 0, 0)), Cut(*grid)
         whole = Restart(), stretch(self.tile, self.filter), Cut()
         return PreprocessingPlan(
-            self.tile, (*steps, *whole), grid, unpadding=Unpadding((width, height), self.most_tiles)
+            self.tile, (*steps, *whole), grid, unpadding=Unpadding((width, height), self.most_tiles, self.truncates)
         )
 
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
