@@ -11,11 +11,12 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Origin, Source
 from visionbridge.bundle.writing import write_file
+from visionbridge.checkpoints.model_types import corrected_settings
 from visionbridge.environment import cache_dir
 from visionbridge.errors import NoSourceError, VisionBridgeError, summary
 
@@ -121,7 +122,7 @@ class Checkpoint:
             return dict(PreTrainedConfig.get_config_dict(self.location, revision=self.revision)[0])
 
     def model_type(self) -> str:
-        config = self.settings()
+        config = corrected_settings(saved := self.settings()) or saved
         if not (kind := config.get("model_type", "timm_wrapper" * ("pretrained_cfg" in config))):
             raise VisionBridgeError(
                 f"The config.json of {self.location} has no model_type, so transformers cannot load it."
@@ -129,6 +130,9 @@ class Checkpoint:
         return str(kind)
 
     def config(self) -> PreTrainedConfig:
+        if (settings := corrected_settings(self.settings())) is not None:
+            with self.reading("config.json"):
+                return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
         return self.load(AutoConfig, "config.json")
 
     @contextmanager

@@ -6,9 +6,10 @@ from typing import Any
 
 import transformers
 from PIL import Image
-from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
+from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
 
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.model_types import processor_loader
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.processors.settings import has_lanczos
 
@@ -41,7 +42,7 @@ def load_processor(
             f"{whole.location} names the image processor {unknown}, which transformers lacks. {_usual_class(config)}"
         )
 
-    processor = whole.load(AutoProcessor, "the processor")
+    processor = whole.load(processor_loader(config), "the processor")
     if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
         raise VisionBridgeError(f"The processor of {whole.location} lacks an image processor or a tokenizer. {_BORROW}")
     changes = _settings(processor, images_from) if images_from is not whole else {}

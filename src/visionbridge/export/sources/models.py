@@ -124,6 +124,7 @@ def load_model_source(
             f"{model.location} was saved by LLaVA's own code, whose models transformers cannot load. Use its "
             "conversion to transformers, or name its parts with --encoder, --projector and --llm."
         )
+    model = getattr(model, "thinker", model)  # the part of a loaded Qwen Omni model that reads images
     if stored and adapter is None and model.file(ADAPTER_CONFIG):
         adapter = model
     model_type = model.model_type() if stored else model.config.model_type
@@ -159,7 +160,7 @@ def load_model_source(
         processor,
         tower.embedding,
         tower.embedding_scale,
-        str(getattr(processor, "image_token", placeholder)),
+        family.marker(processor) or placeholder,
     )
     source = TowerSource(
         provenance,
