@@ -35,4 +35,10 @@ def own_inputs(processor, video, frames, metadata, image=None):
         tiles = processor.image_processor(images, return_tensors="pt")["pixel_values"]
         inputs["pixel_values"] = torch.cat([tiles, inputs["pixel_values"]], dim=1)
         del inputs["pixel_attention_mask"]
+    if images and type(processor).__name__ in ("Glm4vProcessor", "Glm46VProcessor"):
+        # Their models count a video's placeholders as the image's too, and fail. Each pair is placed as an image is.
+        ((pairs, *grid),) = inputs.pop("video_grid_thw").tolist()
+        inputs["image_grid_thw"] = torch.cat([inputs["image_grid_thw"], torch.tensor([[1, *grid]] * pairs)])
+        inputs["pixel_values"] = torch.cat([inputs["pixel_values"], inputs.pop("pixel_values_videos")])
+        inputs["mm_token_type_ids"] = inputs["mm_token_type_ids"].clamp(max=1)
     return messages, inputs

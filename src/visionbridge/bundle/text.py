@@ -66,7 +66,8 @@ class VideoLayout(Record, frozen=True):
     start: str = ""
     """`{count}` is the number of frames in words, and `{duration}` the video's length as H:MM:SS."""
     item: str = "{rows}"
-    """`{number}` counts from 1. The item's time is `{seconds}` with one decimal, or `{clock}` as MM:SS."""
+    """`{number}` counts from 1. The item's time is `{seconds}` with one decimal, or `{clock}` as MM:SS. That of
+    a pair's first frame is `{first_seconds}` with one decimal, or `{first_whole_seconds}` rounded down."""
     separator: str = ""
     end: str = ""
     """`{row}` is one placeholder, for the model's newline."""
