@@ -161,7 +161,7 @@ def load_llm(
         if checkpoint.file(ADAPTER_CONFIG):
             model, report = _load_unadapted(checkpoint, loader if multimodal else type(_empty(config)), options)
         else:
-            model, report = checkpoint.load(loader, "the language model", **options)
+            model, report = checkpoint.load(loader, "the language model", config=config, **options)
         if dtype == torch.float32 and not getattr(model, "is_quantized", False):
             model.float()  # on a CPU, transformers 5.17 dequantizes FP8 to bfloat16 whatever it is asked for
         refuse_missing(checkpoint, report["missing_keys"])

@@ -1,6 +1,7 @@
-"""Gives a transformers model what its own arguments will not take: DeepStack's embeddings beside `inputs_embeds`,
-Gemma 3n's embeddings for each layer, cross-attention's embeddings in `generate`, and for some models
-`inputs_embeds` in `generate`.
+"""Gives a transformers model what its own arguments will not take.
+
+Beside `inputs_embeds`, that is DeepStack's embeddings, Gemma 3n's embeddings for each layer, and the ids for Qwen4's
+n-gram embeddings. In `generate`, it is cross-attention's embeddings, and for some models `inputs_embeds`.
 
 A hook on the part of the model that reads them puts them in, and does nothing in a call that is not ours.
 """
@@ -23,6 +24,7 @@ from visionbridge.runtime import Bridge, Prompt
 from visionbridge.runtime.features import Features
 
 _ARGUMENT = "visionbridge_embeddings"
+_STITCHED = "visionbridge_stitched"
 _INSTALLING = threading.Lock()
 
 
@@ -40,6 +42,10 @@ _withheld: ContextVar[dict[str, Tensor]] = ContextVar("withheld")
 
 def prepare(model: Any, encoder: Bridge, prompt: Prompt, features: Features, embeddings: Tensor) -> dict[str, Any]:
     """The argument to add to `forward`, if the bundle has such embeddings."""
+    if getattr(model.config.get_text_config(), "ple_layer_ids", None):
+        _install(model.base_model, _swap_for_ids)
+        _install(model.get_decoder(), _swap_back)
+        return {_ARGUMENT: _Extra(torch.as_tensor(prompt.input_ids, device=embeddings.device), None)}
     if encoder.manifest.deepstack:
         reader, needed = model.get_decoder(), "deepstack_visual_embeds"
         slots = torch.as_tensor(np.isin(prompt.input_ids, encoder.text.placeholder_ids), device=embeddings.device)
@@ -97,6 +103,21 @@ def _start_from_embeddings(_: Any, arguments: tuple[Any, ...], named: dict[str, 
             named | {name: _whole_prompt(named["input_ids"], x) for name, x in withheld.items()} | {"input_ids": None}
         )
         withheld.clear()
+    return arguments, named
+
+
+def _swap_for_ids(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The base model takes ids or embeddings, and its decoder needs both. So the embeddings pass it by another name."""
+    waiting = [named.pop(_ARGUMENT)] if _ARGUMENT in named else _generating.get([])
+    if not waiting or (stitched := named.get("inputs_embeds")) is None:
+        return arguments, named
+    ids = _whole_prompt(stitched, waiting.pop().values)
+    return arguments, named | {"input_ids": ids, "inputs_embeds": None, _STITCHED: stitched}
+
+
+def _swap_back(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if _STITCHED in named:
+        named["inputs_embeds"] = named.pop(_STITCHED)
     return arguments, named
 
 
