@@ -56,7 +56,7 @@ Layout parse_layout(const Json& value) {
   layout.overview = record.text("overview", "{rows}");
   layout.line_break = record.text("line_break", "");
   layout.fence = record.text("fence", "");
-  layout.spacing = record.one_of("spacing", {"kept", "after_fence", "trimmed"});
+  layout.spacing = record.one_of("spacing", {"kept", "after_fence", "trimmed", "one_line"});
   layout.start = record.text("start", "");
   layout.after_images = record.text("after_images", "");
   layout.end = record.text("end", "");

@@ -16,15 +16,14 @@ class FixedSize : public TiledRule {
       size_ = resize.size();
     else
       shorter_edge_ = resize.positive();
-    if (const auto fill = settings.nullable("square_fill")) {
-      const std::vector<Json> levels = fill->list(3, 3);
-      square_fill_.emplace();
-      for (size_t channel = 0; channel < 3; ++channel)
-        (*square_fill_)[channel] = uint8_t(levels[channel].integer(0, 255));
-    }
+    square_fill_ = colour(settings, "square_fill");
+    corner_fill_ = colour(settings, "corner_fill");
+    if (corner_fill_ && (shorter_edge_ || !(size_ == tile) || square_fill_ || tall_first_))
+      invalid("geometry.corner_fill needs a resize to the tile, and no square_fill or tall_first");
   }
 
   PreprocessingPlan plan(Size image) const override {
+    if (corner_fill_) return in_corner(image);
     PreprocessingPlan plan;
     Size size = image;
     if (square_fill_ && size.width != size.height) {
@@ -54,9 +53,25 @@ class FixedSize : public TiledRule {
   bool gives_one_item() const override { return true; }
 
  private:
+  static std::optional<Colour> colour(Record& settings, const char* name) {
+    const auto fill = settings.nullable(name);
+    if (!fill) return std::nullopt;
+    const std::vector<Json> levels = fill->list(3, 3);
+    Colour result{};
+    for (size_t channel = 0; channel < 3; ++channel) result[channel] = uint8_t(levels[channel].integer(0, 255));
+    return result;
+  }
+
+  PreprocessingPlan in_corner(Size image) const {
+    const double scale = std::min(ratio(tile.width, image.width), ratio(tile.height, image.height));
+    const Size size{int64_t(double(image.width) * scale), int64_t(double(image.height) * scale)};
+    if (!size.area()) too_thin(image, "which would shrink its short edge to nothing");
+    return {{stretch(size), Pad{tile, *corner_fill_, false}, Cut{}}};
+  }
+
   int64_t shorter_edge_ = 0;  // 0 if the image is resized to `size_`
   Size size_;
-  std::optional<Colour> square_fill_;
+  std::optional<Colour> square_fill_, corner_fill_;
   bool even_crop_, tall_first_;
 };
 

@@ -20,10 +20,11 @@ struct Resize {
 };
 // The step that resizes the whole image to this size.
 inline Resize stretch(Size size) { return {{size.width, 0, size.width}, {size.height, 0, size.height}}; }
-// Put the image in the middle of a larger image.
+// Put the image in the middle of a larger image, or in its top left corner.
 struct Pad {
   Size size;
   Colour fill;
+  bool centred = true;
 };
 // Cut the image as it now is into tiles, row by row.
 struct Cut {

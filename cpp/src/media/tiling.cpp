@@ -13,7 +13,8 @@ Picture pad(const Picture& inner, const Pad& step) {
   const Picture outer(step.size);
   const uint8_t fill[4] = {step.fill[0], step.fill[1], step.fill[2], 0};
   for (int64_t pixel = 0; pixel < step.size.area(); ++pixel) std::memcpy(outer.first + pixel * 4, fill, 4);
-  const int64_t left = (step.size.width - inner.size.width) / 2, top = (step.size.height - inner.size.height) / 2;
+  const int64_t left = step.centred ? (step.size.width - inner.size.width) / 2 : 0;
+  const int64_t top = step.centred ? (step.size.height - inner.size.height) / 2 : 0;
   for (int64_t y = 0; y < inner.size.height; ++y)
     std::memcpy(outer.line(top + y) + left * 4, inner.line(y), inner.size.width * 4);
   return outer;

@@ -22,6 +22,21 @@ bool starts_with_space(const std::string& text) {
          code == 0x3000;
 }
 
+// A piece of the text around the images, as the layout's `spacing` has it.
+std::string spaced(const Layout& layout, std::string piece) {
+  if (layout.spacing == "trimmed")
+    return piece.erase(piece.find_last_not_of(' ') + 1).erase(0, piece.find_first_not_of(' '));
+  if (layout.spacing != "one_line") return piece;
+  size_t first = piece.size(), last = piece.size();
+  for (size_t at = 0, next; at < piece.size(); at = next) {
+    for (next = at + 1; next < piece.size() && (piece[next] & 0xc0) == 0x80;) ++next;
+    if (starts_with_space(piece.substr(at, next - at))) continue;
+    if (first == piece.size()) first = at;
+    last = next;
+  }
+  return replaced(replaced(piece.substr(first, last - first), "_", " "), "\n", " ");
+}
+
 std::string image_text(const Text& text, const vb_shape& shape) {
   const Layout& layout = text.layout;
   if (!layout.tile || !shape.grid_rows) {
@@ -98,7 +113,11 @@ std::string placeholder_text(const Text& text, const vb_media_shape& media) {
 std::string expand_prompt(const Text& text, const std::string& prompt, const Shapes& shapes) {
   require_tokenizer(text);
   const Layout& layout = text.layout;
-  if (layout.place == "front") return replaced(prompt, text.marker, "");
+  if (layout.place == "front") {
+    const std::string piece = replaced(prompt, text.marker, "");
+    return (has_first_token(text, piece) ? "" : layout.start) + layout.after_images + spaced(layout, piece) +
+           layout.end;
+  }
   const size_t count = shapes.size();
   std::vector<bool> are_videos;
   std::vector<std::string> pieces = split_at_markers(text, prompt, are_videos);
@@ -112,9 +131,7 @@ std::string expand_prompt(const Text& text, const std::string& prompt, const Sha
            ", and was given the other kind of shape.");
   std::string result = has_first_token(text, prompt) ? "" : layout.start;
   for (size_t index = 0; index <= count; ++index) {
-    std::string& piece = pieces[index];
-    if (layout.spacing == "trimmed")
-      piece.erase(piece.find_last_not_of(' ') + 1).erase(0, piece.find_first_not_of(' '));
+    const std::string piece = spaced(layout, pieces[index]);
     result += index < count ? piece + media_text(text, shapes[index]) : layout.after_images + piece + layout.end;
   }
   result = replaced(result, layout.fence + layout.fence, layout.fence);

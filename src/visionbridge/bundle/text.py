@@ -27,8 +27,9 @@ class Layout(Record, frozen=True):
     """Goes between the rows of a grid of merged patches."""
     fence: str = ""
     """A token that surrounds each image. Two adjacent images share one, so a doubled fence is written once."""
-    spacing: Literal["kept", "after_fence", "trimmed"] = "kept"
-    """`after_fence` puts a space between a fence and a word. `trimmed` strips spaces from the text around images."""
+    spacing: Literal["kept", "after_fence", "trimmed", "one_line"] = "kept"
+    """`after_fence` puts a space between a fence and a word. `trimmed` strips spaces from the text around images.
+    `one_line` strips all white space from that text, and turns its newlines and underscores into spaces."""
     start: str = ""
     """Before the text, in place of the tokenizer's special tokens."""
     after_images: str = ""

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 from visionbridge.geometry.plans import (
     Cut,
+    Pad,
     PreprocessingPlan,
     Resize,
     Span,
     Step,
     centred,
+    stretch,
 )
-from visionbridge.geometry.rule import Rule, TiledRule
+from visionbridge.geometry.rule import Rule, TiledRule, too_thin
 from visionbridge.records import LARGEST_LENGTH, Size
 
 
@@ -25,6 +27,8 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
     """A margin that is not whole is rounded to even, as torchvision does, rather than down."""
     tall_first: bool = False
     """The height is resampled first if it shrinks, and by over twice as many pixels as the width, as in Pillow 13."""
+    corner_fill: tuple[int, int, int] | None = None
+    """If set, the image is instead scaled to fit the tile, and padded with this on its right and below it."""
 
     def check(self, embeddings_per_item: int | None) -> None:
         super().check(embeddings_per_item)
@@ -32,8 +36,14 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
             raise ValueError(f"geometry.resize must be a whole number from 1 to {LARGEST_LENGTH}")
         if not all(0 <= level <= 255 for level in self.square_fill or ()):
             raise ValueError("geometry.square_fill must be levels from 0 to 255")
+        if not all(0 <= level <= 255 for level in self.corner_fill or ()):
+            raise ValueError("geometry.corner_fill must be levels from 0 to 255")
+        if self.corner_fill and (self.resize != self.tile or self.square_fill or self.tall_first):
+            raise ValueError("geometry.corner_fill needs a resize to the tile, and no square_fill or tall_first")
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
+        if self.corner_fill is not None:
+            return self._in_corner(width, height, self.corner_fill)
         steps: list[Step] = []
         if self.square_fill is not None and width != height:
             side = max(width, height)
@@ -54,6 +64,13 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
             steps.append(centred((x.kept, y.kept), self.tile, (0, 0, 0)))
         return PreprocessingPlan(self.tile, (*steps, Cut()))
 
+    def _in_corner(self, width: int, height: int, fill: tuple[int, int, int]) -> PreprocessingPlan:
+        scale = min(self.tile[0] / width, self.tile[1] / height)
+        size = int(width * scale), int(height * scale)
+        if 0 in size:
+            raise too_thin(width, height, "which would shrink its short edge to nothing")
+        return PreprocessingPlan(self.tile, (stretch(size, self.filter), Pad(self.tile, 0, 0, fill), Cut()))
+
     @property
     def gives_one_item(self) -> bool:
         return True
@@ -63,4 +80,4 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
 
     @property
     def ignores_padding(self) -> bool:
-        return self.square_fill is None
+        return self.square_fill is None and self.corner_fill is None

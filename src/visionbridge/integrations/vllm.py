@@ -115,8 +115,8 @@ def embeds_request(
     """The whole prompt as embeddings, for `LLM(..., enable_prompt_embeds=True).generate`. `embed` is as in `stitch`."""
     import torch
 
-    if bridge.manifest.source.family == "gemma4":
-        raise VisionBridgeError("Gemma 4 would be wrong through prompt_embeds: its layers read the token ids too.")
+    if name := {"gemma4": "Gemma 4", "gemma3n": "Gemma 3n"}.get(bridge.manifest.source.family):
+        raise VisionBridgeError(f"{name} would be wrong through prompt_embeds: its layers read the token ids too.")
     require_plain_sequence(bridge, "prompt_embeds", "Use image_request or chat_part, if vLLM takes its embeddings.")
     prompt = bridge.prompt(prompt_text(bridge, text), features, add_special_tokens=add_special_tokens)
     (embeddings,) = bridge.stitch(prompt, features, embed)

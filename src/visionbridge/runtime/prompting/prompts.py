@@ -165,6 +165,8 @@ class Prompter:
             pieces, images = ["".join(pieces)], []
         if layout.spacing == "trimmed":
             pieces = [piece.strip(" ") for piece in pieces]
+        elif layout.spacing == "one_line":
+            pieces = [piece.strip().replace("_", " ").replace("\n", " ") for piece in pieces]
         pieces[-1] = layout.after_images + pieces[-1] + layout.end
         shown = [layout.start * add_special_tokens, *(image_text(self._text, image) for image in images)]
         text = "".join(image + piece for image, piece in zip(shown, pieces, strict=True))
