@@ -1,0 +1,68 @@
+"""What the GLM-4V line has beyond the conformance tests: its other model types, and its ways of choosing frames."""
+
+import numpy as np
+import pytest
+import transformers
+from own import logit_error
+from support import pictures
+from tiny.glm import glm4v as tiny_glm
+from transformers.video_utils import VideoMetadata
+
+from visionbridge import Encoder, VisionBridgeError
+from visionbridge.export import export_model
+from visionbridge.export.families import glm4v
+from visionbridge.integrations import transformers as integration
+from visionbridge.runtime.media.video.sampling import frame_count, frame_indices
+
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
+RANDOM = np.random.default_rng(0)
+VIDEOS = [(30, 1), (900, 30), (901, 30), (9000, 30), (9001, 30), (400, 1), (100_000, 25), (700, 0.25)]
+VIDEOS += [
+    (int(total), rate) for rate in (1, 5, 23.976, 25, 29.97, 60) for total in rate * 2 ** RANDOM.uniform(0.5, 9.5, 25)
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "processing", "text"), [("Glm4vMoe", "Glm4v", EXPERTS), ("Glm46V", "Glm46V", {}), ("Glmga", "Glmga", {})]
+)
+def test_the_other_model_types_give_the_models_logits(family, processing, text, tmp_path):
+    model, processor = tiny_glm(family, processing, **text)
+    for part in model, processor:
+        part.save_pretrained(tmp_path / "model")
+    encoder = Encoder.load(export_model(tmp_path / "model", tmp_path / "bundle", None, (), engine=False).folder, "cpu")
+    assert encoder.manifest.source.family == model.config.model_type and encoder.manifest.video is not None
+    assert logit_error(encoder, integration.load_llm(encoder), model, processor, *pictures((90, 60))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *[(name, {}) for name in ("Glm4v", "Glm46V", "Glmga", "Glm5Next")],
+        ("Glm4v", {"fps": 3, "max_duration": 20}),
+        ("Glm5Next", {"fps": 3, "max_duration": 20}),
+    ],
+)
+def test_each_generation_takes_its_processors_frames(name, settings):
+    if not hasattr(transformers, f"{name}VideoProcessor"):
+        pytest.skip("this release of transformers lacks it")
+    videos = getattr(transformers, f"{name}VideoProcessor")(**settings)
+    sampling = glm4v.sampling(videos)
+    for total, rate in VIDEOS:
+        expected = videos.sample_frames(VideoMetadata(total, rate, duration=total / rate)).tolist()
+        count = frame_count(sampling, total, rate, None, None)
+        found = frame_indices(sampling, total, rate, count).tolist()
+        assert count == len(expected) and found + found[-1:] * (len(found) % 2) == expected, (total, rate)
+
+
+@pytest.mark.parametrize(("fps", "frames", "expected"), [(0.5, None, [0, 20, 40, 60]), (None, 2, [0, 40])])
+def test_a_callers_rate_or_count_is_spread_evenly(fps, frames, expected):
+    sampling = glm4v.sampling(transformers.Glm46VVideoProcessor())
+    assert frame_indices(sampling, 80, 10, frame_count(sampling, 80, 10, fps, frames)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"max_duration": 3000}, "6000 frames"), ({"fps": 0.125}, "fps=0.125")]
+)
+def test_a_sampling_that_cannot_be_followed_is_refused(settings, cause):
+    with pytest.raises(VisionBridgeError, match=cause):
+        glm4v.sampling(transformers.Glm4vVideoProcessor(**settings))
