@@ -11,7 +11,7 @@ use_environment() {
   fi
 }
 
-TEST_EXTRAS=cpu,openvino,export,rtx,timm,align,heic,video,serve,dev
+TEST_EXTRAS=cpu,openvino,export,rtx,timm,align,heic,video,pdf,serve,dev
 
 # Puts qemu-x86_64, with which the tests emulate an older processor, into DIR/bin. It changes nothing outside DIR.
 use_emulator() {

@@ -18,6 +18,7 @@ _MODULES = {
     "export": ["torch", "torchvision", "transformers", "onnx", "onnx_ir", "onnxscript"],
     "heic": ["pillow_heif"],
     "video": ["av"],
+    "pdf": ["pypdfium2"],
     "client": ["httpx"],
     "timm": ["timm"],
     "openvino": ["openvino"],

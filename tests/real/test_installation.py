@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from documents import page, pdf
 
 from visionbridge import Encoder
 
@@ -40,7 +41,11 @@ def test_cpu_alone_encodes_without_torch_and_the_extras_run_the_main_job(route, 
     assert "Only the probes" in run("visionbridge", "verify", tiled.bundle, "--probes-only")
     assert "visionbridge[export]" in run("export-projector", tiled.checkpoint, "--out", "b", code=2)
 
-    run("pip", "install", f"visionbridge[cpu,export,rtx] @ {location}")
+    (tmp_path / "a.pdf").write_bytes(pdf(page(), page()))
+    assert "visionbridge[pdf]" in run("visionbridge", "encode", tiled.bundle, "a.pdf", "--out", "pages", code=2)
+
+    run("pip", "install", f"visionbridge[cpu,export,rtx,pdf] @ {location}")
+    assert "for 2 images" in run("visionbridge", "encode", tiled.bundle, "a.pdf", "--out", "pages")
     assert ".plan" in run("export-projector", "HuggingFaceTB/SmolVLM-256M-Instruct", "--out", "b")
     assert (
         "red"

@@ -35,6 +35,10 @@ Fps = Annotated[float | None, Option(metavar="RATE", help="A video's frames for 
 Frames = Annotated[int | None, Option(metavar="N", help="A video's frames in all, in place of --fps.")]
 Start = Annotated[float | None, Option(metavar="SECONDS", help="Where to start in a video.")]
 End = Annotated[float | None, Option(metavar="SECONDS", help="Where to end in a video.")]
+Pages = Annotated[
+    str | None, Option(metavar="RANGES", help="Of each PDF or TIFF, such as 1-3,7,10-. Default: all pages.")
+]
+Dpi = Annotated[float | None, Option(metavar="N", help="Pages' resolution. Default: 144 for a PDF, and a TIFF's own.")]
 MaxNewTokens = Annotated[int, Option(metavar="N", min=1, help="The longest answer, in tokens.")]
 Reduction = Annotated[str, Option(metavar="NAME", help="How --max-tokens is met: resize, average, max or select.")]
 VisionEncoder = Annotated[str | None, Option("--encoder", metavar="MODEL", help="A vision encoder's hub id or folder.")]

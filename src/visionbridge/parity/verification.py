@@ -24,6 +24,7 @@ from visionbridge.runtime.backends.choice import can_use_gpu, open_backend
 from visionbridge.runtime.backends.self_check import run_probes
 from visionbridge.runtime.backends.table import BACKENDS
 from visionbridge.runtime.encoder import Input
+from visionbridge.runtime.media.page_choice import PageChoice, PageNumbers
 from visionbridge.runtime.media.video.clips import Video
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ def verify(
     frames: int | None = None,
     start: float | None = None,
     end: float | None = None,
+    pages: PageNumbers | None = None,
+    dpi: float | None = None,
     probes_only: bool = False,
     page: PathLike | None = None,
     device: int = 0,
@@ -63,8 +66,8 @@ def verify(
 
     Args:
         bundle: The bundle's folder.
-        images: Files, folders or anything that `encode` takes, videos too. By default, three synthetic images and,
-            if the bundle takes video, a synthetic clip.
+        images: Files, folders or anything that `encode` takes, videos too. A PDF or a TIFF, as a path or bytes, is
+            compared page by page. By default, three synthetic images and, if the bundle takes video, a synthetic clip.
         backend: As in `Encoder.load`.
         precision: One or several, or `all`. A CPU simulates those that it cannot run.
         answers: Compare the LLM's answers too, on every tile of an image and a few frames of a video.
@@ -76,6 +79,7 @@ def verify(
         max_new_tokens: How far an answer is followed.
         all_tiles: Compare embeddings on every tile and frame, not on three of each image or video.
         fps, frames, start, end: As in `Video`, for each video that is given as a file.
+        pages, dpi: As in `load_pages`, for each PDF or TIFF.
         probes_only: Check only the embeddings stored in the bundle, which needs neither the source nor PyTorch.
         page: An HTML file to write the report to.
         device: The GPU's index.
@@ -99,7 +103,8 @@ def verify(
         refuse_other_kind(page, "a report of `verify`", is_report)
     choice: dict[str, Any] = {"fps": fps, "frames": frames, "start": start, "end": end}
     Video(b"", **choice)  # It raises if they are bad.
-    inputs = named_inputs(images, opened.manifest, {name: one for name, one in choice.items() if one is not None})
+    choice = {name: one for name, one in choice.items() if one is not None}
+    inputs = named_inputs(images, opened.manifest, choice, PageChoice.parse(pages, dpi))
     with task("Comparing checksums"):
         for name in _files_to_check(opened):
             opened.checked(name)

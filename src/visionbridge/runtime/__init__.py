@@ -3,6 +3,7 @@
 from visionbridge.runtime.backends.gpu.building import build_engine
 from visionbridge.runtime.encoder import Encoder
 from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.media.documents import load_pages
 from visionbridge.runtime.media.images import load_image
 from visionbridge.runtime.media.video import load_video
 from visionbridge.runtime.media.video.clips import Video
@@ -19,5 +20,6 @@ __all__ = [
     "build_engine",
     "load_features",
     "load_image",
+    "load_pages",
     "load_video",
 ]

@@ -12,7 +12,9 @@ import numpy as np
 from PIL import Image
 
 from visionbridge.errors import VisionBridgeError
+from visionbridge.progress import log
 from visionbridge.runtime.arrays import is_torch, to_numpy
+from visionbridge.runtime.media import pdf, tiff
 from visionbridge.runtime.media.decoding import (
     apply_policy,
     bounded,
@@ -24,6 +26,7 @@ from visionbridge.runtime.media.decoding import (
     orientation_of,
 )
 from visionbridge.runtime.media.files import decode_data_url, read_open_file
+from visionbridge.runtime.media.pages import Page, at_frame
 
 
 class Tensor(Protocol):
@@ -36,6 +39,7 @@ ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 
 _LONGEST_NAME = 256
+_AS_PAGES = "Give each page as an image of its own, as `visionbridge.runtime.load_pages` makes them"
 
 
 class Header(NamedTuple):
@@ -56,7 +60,9 @@ class ImageSource:
     _headers: list[Header] = field(default_factory=list, repr=False)
 
     @classmethod
-    def read(cls, image: ImageInput, name: str = "the image") -> "ImageSource":
+    def read(cls, image: ImageInput | Page, name: str = "the image") -> "ImageSource":
+        if isinstance(image, Page):
+            return cls(str(image), image.draw())
         if isinstance(image, str | os.PathLike):
             if str(image)[:5].lower() == "data:":
                 return cls(name, decode_data_url(str(image), name))
@@ -100,7 +106,7 @@ class ImageSource:
             height, width = self.content.shape[:2] if isinstance(self.content, np.ndarray) else self.content.size[::-1]
             return Header((width, height), 4 * width * height)
         with naming(self.name):
-            image = open_image(io.BytesIO(self.content))
+            image = _open_one_image(self.content)
         if image.format == "JPEG":  # the others' headers may hold far more memory than their files
             self._opened[:] = [image]
         return Header(image.size, image.width * image.height * bytes_per_pixel(image))
@@ -122,16 +128,26 @@ class ImageSource:
         if isinstance(self.content, np.ndarray):
             return Image.fromarray(self.content)
         with naming(self.name):
-            return decode_file(
-                self.content, self._opened.pop() if self._opened else open_image(io.BytesIO(self.content))
-            )
+            return decode_file(self.content, self._opened.pop() if self._opened else _open_one_image(self.content))
+
+
+def _open_one_image(data: bytes) -> Image.Image:
+    """A document is refused, since all but one of its pages would be lost."""
+    if pdf.is_pdf(data):
+        raise ValueError(f"it is a PDF, where one image is expected. {_AS_PAGES}")
+    if not tiff.is_tiff(data):
+        return open_image(io.BytesIO(data))
+    if len(frames := tiff.page_frames(io.BytesIO(data))) > 1:
+        raise ValueError(f"it is a TIFF of {len(frames)} pages, where one image is expected. {_AS_PAGES}")
+    return at_frame(io.BytesIO(data), frames[0])
 
 
 def load_image(image: ImageInput) -> Image.Image:
     """Decode an image exactly as `Encoder.encode` does.
 
     Args:
-        image: Anything that `encode` takes as one image. It is not changed.
+        image: Anything that `encode` takes as one image. It is not changed. Of a TIFF with several pages, which
+            `encode` refuses, the first is taken and a warning is logged.
 
     Returns:
         An upright 8-bit RGB image, with any transparency put on white.
@@ -139,7 +155,19 @@ def load_image(image: ImageInput) -> Image.Image:
     Raises:
         VisionBridgeError: It is not an image, is damaged, or is too large.
     """
-    return ImageSource.read(image).decode()
+    source = ImageSource.read(image)
+    if not (isinstance(data := source.content, bytes) and tiff.is_tiff(data)):
+        return source.decode()
+    try:
+        first, *others = tiff.page_frames(io.BytesIO(data))
+        cause = f"it has {len(others) + 1} pages, which `load_pages` gives" if others else None
+    except ValueError as error:
+        first, cause = 0, str(error)
+    with naming(source.name):
+        page = apply_policy(at_frame(io.BytesIO(data), first))
+    if cause:
+        log.warning("Only the first page of %s is taken: %s.", source.name, cause)
+    return page
 
 
 def listed(images: ImageInput | Iterable[ImageInput]) -> Iterable[ImageInput]:

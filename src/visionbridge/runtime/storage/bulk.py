@@ -1,4 +1,4 @@
-"""Encodes image files into one safetensors file, in memory that does not grow with their embeddings."""
+"""Encodes images and pages into one safetensors file, in memory that does not grow with their embeddings."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from visionbridge.progress import task
 from visionbridge.runtime.batching import windows
 from visionbridge.runtime.encoder import Encoder
 from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.media.pages import Page
 from visionbridge.runtime.media.video.clips import with_frames
 from visionbridge.runtime.requests import ImageRequest, Options
 from visionbridge.runtime.storage.dtypes import Dtype
@@ -44,7 +45,7 @@ def usual_tokens(encoder: Encoder) -> int:
 
 def encode_to_file(
     encoder: Encoder,
-    paths: Mapping[str, Path],
+    paths: Mapping[str, Path | Page],
     out: Path,
     options: Options,
     skip_unreadable: bool = False,
@@ -86,13 +87,13 @@ def _is_unreadable(error: Exception) -> bool:
 
 
 def _encoded(
-    encoder: Encoder, paths: Mapping[str, Path], options: Options, frames: Mapping[str, Any]
+    encoder: Encoder, paths: Mapping[str, Path | Page], options: Options, frames: Mapping[str, Any]
 ) -> Iterator[tuple[str, ImageFeatures | Exception]]:
     def read(name: str) -> tuple[str, Request | VisionBridgeError, float]:
         try:
             request = read_request(with_frames(paths[name], frames), name, encoder.manifest, options)
-            size = len(request.source.content) if isinstance(request, ImageRequest) else _MOST_BYTES  # type: ignore[arg-type]
-            return name, request, max(request.tokens() / usual_tokens(encoder), 1 / _MOST_IMAGES, size / _MOST_BYTES)
+            share = max(request.tokens() / usual_tokens(encoder), 1 / _MOST_IMAGES, _held_bytes(request) / _MOST_BYTES)
+            return name, request, share
         except VisionBridgeError as error:
             return name, error, 1 / _MOST_IMAGES
 
@@ -101,3 +102,11 @@ def _encoded(
         requests = {name: [request] for name, request, _ in window if not isinstance(request, Exception)}
         for name, result in zip(requests, encoder.run_each(list(requests.values())), strict=True):
             yield name, result[0] if isinstance(result, list) else result
+        del window, requests  # or they would be held while the next are read
+
+
+def _held_bytes(request: Request) -> int:
+    if not isinstance(request, ImageRequest):
+        return _MOST_BYTES
+    content = request.source.content
+    return len(content) if isinstance(content, bytes) else request.source.header().memory
