@@ -72,6 +72,7 @@ VideoLayout parse_video_layout(const Json& value, const Manifest& manifest) {
   layout.wrapper = record.text("wrapper", "");
   layout.time = record.one_of("time", {"items", "seconds", "separate"});
   if (const auto rate = record.optional("positions_per_second")) layout.positions_per_second = rate_of(*rate);
+  layout.seconds_first = record.flag("seconds_first", false);
   if (const auto name = record.nullable("chat_template")) layout.chat_template = listed_file(*name, manifest.files);
   record.finish();
   check_layout(layout, manifest);

@@ -5,12 +5,13 @@
 namespace vb {
 namespace {
 
-// How far time moves from one item of a video to the next. It is in float32, as the model rounds it.
-float time_step(const VideoLayout& layout, const vb_media_shape& video) {
-  if (layout.time != "seconds") return 1;
+// The position in time of a video's item. The arithmetic is in float32, as the model rounds it.
+int64_t item_time(const VideoLayout& layout, const vb_media_shape& video, size_t item) {
+  if (layout.time != "seconds") return int64_t(item);
   const size_t last = video.frames - 1;
   const double rate = last ? double(last) / (video.timestamps[last] - video.timestamps[0]) : 1;
-  return float(layout.positions_per_second) * float(double(layout.frames) / rate);
+  const float step = float(double(layout.frames) / rate), scale = float(layout.positions_per_second);
+  return int64_t(layout.seconds_first ? float(item) * step * scale : float(item) * (step * scale));
 }
 
 }  // namespace
@@ -37,10 +38,9 @@ void write_positions(const Text& text, const Shapes& shapes, const std::vector<s
   for (const vb_media_shape& media : shapes) {
     const auto [tokens, rows, columns] = media.shape;
     const size_t per_item = rows * columns, span = media.frames && text.video->time != "separate" ? tokens : per_item;
-    const float step = media.frames ? time_step(*text.video, media) : 0;
     for (size_t token = 0; token < tokens; ++token) {
       write_text_up_to(*slot++);
-      const auto time = int64_t(float(token % span / per_item) * step);
+      const int64_t time = media.frames ? item_time(*text.video, media, token % span / per_item) : 0;
       write(time, token % per_item / columns, token % columns);
       if ((token + 1) % span == 0) position += std::max({int64_t(rows), int64_t(columns), time + 1});
     }
