@@ -33,7 +33,7 @@ def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> BestFit:
         edge % side for canvas in canvases for edge in canvas
     ):
         raise unsupported("image_grid_pinpoints", images.image_grid_pinpoints)
-    return BestFit((side, side), filter_of(images), canvases)
+    return BestFit((side, side), filter_of(images), canvases, truncates=getattr(processor, "truncates", False))
 
 
 def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
