@@ -12,6 +12,7 @@ import numpy as np
 import openai
 import pytest
 from chatting import asking
+from documents import locked, scanned, tiff
 from native import ROOT
 from support import encoded, pictures, wait_until
 
@@ -92,6 +93,26 @@ def test_a_second_run_does_only_what_is_missing_or_has_changed(ray, tiled, photo
     assert_whole(tiled.bundle, photos, out, 302)
     with pytest.raises(VisionBridgeError, match="other settings"):
         encode_folder(tiled.bundle, photos, out, max_tokens=9)
+
+
+def test_every_page_is_encoded_once_and_a_changed_document_again(ray, tiled, tmp_path):
+    (folder := tmp_path / "documents").mkdir()
+    pages, out = pictures(*[(40 + 2 * index, 60) for index in range(7)]), tmp_path / "out"
+    for name, file in {"a.PDF": scanned(pages[:5]), "b.tif": tiff(*pages[5:]), "c.pdf": locked(b"secret")}.items():
+        (folder / name).write_bytes(file)
+
+    def run():
+        summary = encode_folder(tiled.bundle, folder, out, backend="cpu", shard_images=2)
+        assert list(json.loads((out / "unreadable.json").read_text())) == list(summary.unreadable) == ["c.pdf"]
+        return summary.encoded, summary.kept
+
+    assert (run(), run()) == ((7, 0), (0, 7))
+    (folder / "a.PDF").write_bytes(scanned([pages[3]]))
+    assert run() == (2, 1)
+    saved = sorted(entry for path in out.glob("*.safetensors") for entry in load_features(path).items())
+    assert [name for name, _ in saved] == ["a.PDF#page=1", "b.tif", "b.tif#page=2"]
+    for (_, ours), theirs in zip(saved, Encoder.load(tiled.bundle, "cpu").encode([pages[3], *pages[5:]]), strict=True):
+        np.testing.assert_allclose(ours.embeddings, theirs.embeddings, atol=1e-5)
 
 
 def test_replicas_serve_the_encoders_rows(ray, tiled):

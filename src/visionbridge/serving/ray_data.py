@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,10 @@ from visionbridge.environment import require
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Bridge, Encoder
 from visionbridge.runtime.backends.table import BackendName, PrecisionName
+from visionbridge.runtime.media.documents import name_of_file, with_pages
 from visionbridge.runtime.media.folders import find_images
+from visionbridge.runtime.media.page_choice import PageChoice
+from visionbridge.runtime.media.pages import Page
 from visionbridge.runtime.requests import Options
 from visionbridge.runtime.storage.bulk import NothingReadError, encode_to_file, name_of
 
@@ -35,8 +39,8 @@ class _Worker:
     def __init__(self, load: Callable[[], Encoder], options: Options, out: Path, job: str) -> None:
         self._encoder, self._options, self._out, self._job = load(), options, out, job
 
-    def __call__(self, row: dict[str, str]) -> dict[str, str]:
-        paths = {name: Path(path) for name, path in json.loads(row["paths"]).items()}
+    def __call__(self, row: dict[str, bytes]) -> dict[str, str]:
+        paths: dict[str, Path | Page] = pickle.loads(row["paths"])
         notes = {"job": self._job, "stamps": json.dumps({name: _stamp(path) for name, path in paths.items()})}
         shard = self._out / f"shard-{hashlib.sha256(json.dumps(list(paths)).encode()).hexdigest()[:20]}.safetensors"
         try:
@@ -61,8 +65,12 @@ def encode_folder(
     reduction: str = "resize",
     prompt: str | None = None,
     threads: int | None = None,
+    dpi: float | None = None,
 ) -> Summary:
-    """Embeddings are named by each image's path within `folder`. Every node must see all three paths."""
+    """Embeddings are named by each image's path within `folder`. Every node must see all three paths.
+
+    Each page of a PDF or a TIFF counts as an image, and `dpi` is as in `load_pages`.
+    """
     require("Ray Data", "ray")
     import ray
 
@@ -70,14 +78,18 @@ def encode_folder(
     if not folder.is_dir():
         raise VisionBridgeError(f"There is no folder {folder}.")
     options, manifest = bridge.options(max_tokens, reduction, prompt), bridge.manifest
+    choice = PageChoice.parse(None, dpi)
     identity = manifest.files[manifest.variants["fp32"].weights].sha256, manifest.geometry, precision, options
-    job = hashlib.sha256(repr(identity).encode()).hexdigest()
-    paths = {
-        name_of(path.relative_to(folder)): path for path in find_images([folder], videos=manifest.video is not None)
-    }
-    done = _finished(out, job, paths)
-    waiting = [(name, str(path)) for name, path in paths.items() if name not in done]
-    shards = [{"paths": json.dumps(dict(waiting[i : i + shard_images]))} for i in range(0, len(waiting), shard_images)]
+    job = hashlib.sha256(repr((*identity, choice.dpi) if choice else identity).encode()).hexdigest()
+    found = find_images([folder], videos=manifest.video is not None, pdfs=True)
+    files = {name_of(path.relative_to(folder)): path for path in found}
+    unlisted: dict[str, str] = {}
+    paths = with_pages(files, choice, unlisted)
+    done = _finished(out, job, files)
+    waiting = [(name, path) for name, path in paths.items() if name not in done]
+    shards = [
+        {"paths": pickle.dumps(dict(waiting[i : i + shard_images]))} for i in range(0, len(waiting), shard_images)
+    ]
     skipped: dict[str, str] = {}
     if shards:
         results = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
@@ -94,12 +106,14 @@ def encode_folder(
         )
         for row in results.iter_rows():
             skipped |= json.loads(row["skipped"])
-    write_file(out / UNREADABLE, json.dumps(skipped, indent=1, sort_keys=True).encode())
+    write_file(out / UNREADABLE, json.dumps(unlisted | skipped, indent=1, sort_keys=True).encode())
     remove_abandoned(out, "shard-*")
-    return Summary(len(waiting) - len(skipped), len(paths) - len(waiting), skipped)
+    return Summary(len(waiting) - len(skipped), len(paths) - len(waiting), unlisted | skipped)
 
 
-def _stamp(path: Path) -> list[int] | None:
+def _stamp(path: Path | Page) -> list[int] | None:
+    if isinstance(path, Page):
+        return list(path.document.stamp or ())
     try:
         found = path.stat()
     except OSError:
@@ -108,7 +122,7 @@ def _stamp(path: Path) -> list[int] | None:
 
 
 def _finished(out: Path, job: str, paths: dict[str, Path]) -> set[str]:
-    """The images in whole shards. A shard with an image that has changed since is made again."""
+    """The images and pages in whole shards. A shard with a file that has changed since is made again."""
     found = {}
     for shard in sorted(out.glob("shard-*.safetensors")):
         with safe_open(shard, "numpy") as file:
@@ -118,10 +132,11 @@ def _finished(out: Path, job: str, paths: dict[str, Path]) -> set[str]:
     done: set[str] = set()
     for shard, notes in found.items():
         names, stamps = json.loads(notes["grids"]), json.loads(notes["stamps"])
-        changed = [name for name in names if name in paths and _stamp(paths[name]) != stamps[name]]
+        files = {name: name if name in paths else name_of_file(name) for name in names}
+        changed = [file for name, file in files.items() if file in paths and _stamp(paths[file]) != stamps[name]]
         if not changed:
             done |= set(names)
-        elif gone := set(names) - set(paths):
+        elif gone := set(files.values()) - set(paths):
             raise VisionBridgeError(f"{changed[0]} has changed, but {shard} cannot be made again without {min(gone)}.")
         else:
             shard.unlink()

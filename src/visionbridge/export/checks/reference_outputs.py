@@ -18,6 +18,7 @@ from visionbridge.export.checks.items import centre_of, grid_batch, our_items, p
 from visionbridge.export.precision.sampling import Calibration, sample_features, sample_items
 from visionbridge.export.sources.base import ExportSource, ProjectorSource, TowerSource
 from visionbridge.runtime.batching import BatchKey
+from visionbridge.runtime.media.pages import Page
 from visionbridge.runtime.media.synthetic import extreme_tiles, scene
 
 # Enlarged, shrunk, tall, thin and tiny.
@@ -44,7 +45,7 @@ class ReferenceOutputs:
     """Single items to calibrate on."""
     held_out: list[Case] = field(default_factory=list)
     """Single items of other calibration files."""
-    held_out_files: list[Path] = field(default_factory=list)
+    held_out_files: list[Path | Page] = field(default_factory=list)
 
 
 def run_reference(source: ExportSource, calibration: PathLike | None) -> ReferenceOutputs:

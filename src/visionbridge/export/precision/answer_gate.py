@@ -14,6 +14,7 @@ from visionbridge.progress import task, track
 from visionbridge.runtime import Bridge, Encoder
 from visionbridge.runtime.backends.base import Backend
 from visionbridge.runtime.features import ImageFeatures
+from visionbridge.runtime.media.pages import Page
 from visionbridge.runtime.media.synthetic import scene
 from visionbridge.runtime.requests import Options
 from visionbridge.runtime.video_requests import VideoRequest, read_request
@@ -25,7 +26,7 @@ _ANSWER_TOKENS = 128
 class AnswerGate:
     """The reference is the FP32 graph, which has passed its gate, since PyTorch's tower has been freed by now."""
 
-    def __init__(self, bundle: Bundle, load_llm: LlmLoader, images: Sequence[Path]) -> None:
+    def __init__(self, bundle: Bundle, load_llm: LlmLoader, images: Sequence[Path | Page]) -> None:
         self._bundle, self._images = bundle, images
         encoder = Encoder(bundle, cpu_backend(bundle.folder, bundle.variant("fp32"), "fp32"), 0)
         with task("Loading the language model"):
@@ -54,7 +55,7 @@ class AnswerGate:
                 self._scorer.score(reference, features[reference.question], tally)
         return self._scorer.gates(tally, tower.precision, tower.simulated)[0]
 
-    def _encode(self, encoder: Encoder, image: Path) -> dict[str, ImageFeatures]:
+    def _encode(self, encoder: Encoder, image: Path | Page) -> dict[str, ImageFeatures]:
         """The features of an image, or of a few frames of a video, for each question.
 
         The embeddings are the same for all, unless the tower reads the prompt.
@@ -63,4 +64,5 @@ class AnswerGate:
             request = read_request(image, str(image), self._bundle.manifest, Options())
             few = next(excerpts(request)) if isinstance(request, VideoRequest) else request
             return dict.fromkeys(QUESTIONS, encoder.run([few])[0])
-        return {text: encoder.encode([image], prompt=text)[0] for text in QUESTIONS}
+        given = image.draw() if isinstance(image, Page) else image
+        return {text: encoder.encode([given], prompt=text)[0] for text in QUESTIONS}

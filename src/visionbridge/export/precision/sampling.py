@@ -1,9 +1,10 @@
-"""A bounded sample of the user's images, videos or features, to calibrate on."""
+"""A bounded sample of the user's images, videos, pages or features, to calibrate on."""
 
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,11 @@ from visionbridge.bundle.video import VideoSettings
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.checks.excerpts import frames_of_items, spread
 from visionbridge.export.checks.items import centre_of, one_item, our_items, picture_of, planned_items
+from visionbridge.export.precision.calibration_files import CalibrationFiles
 from visionbridge.geometry import Geometry
 from visionbridge.geometry.bounds import check_plan
-from visionbridge.runtime.media.folders import find_images
-from visionbridge.runtime.media.images import load_image
+from visionbridge.runtime.media.images import ImageSource
+from visionbridge.runtime.media.pages import Page
 from visionbridge.runtime.media.video.clips import Video, holds_video, open_recording
 from visionbridge.runtime.media.video.sampling import frame_count, frame_indices
 
@@ -33,25 +35,25 @@ _BLANK_LEVELS = 2.0
 
 @dataclass(frozen=True)
 class Calibration:
-    """Single items, from different files."""
+    """Single items, from different files or pages."""
 
     fitting: list[Batch]
     held_out: list[Batch]
-    held_out_files: list[Path] = field(default_factory=list)
+    held_out_files: list[Path | Page] = field(default_factory=list)
 
 
 def sample_items(
     folder: PathLike, geometry: Geometry, instruction: tuple[int, ...] | None = None, video: VideoSettings | None = None
 ) -> Calibration:
     """Without `video`, the folder's videos are passed over."""
-    if not Path(folder).is_dir():
-        raise VisionBridgeError(f"The calibration folder {folder} does not exist.")
-    random, paths = np.random.default_rng(0), find_images([folder], videos=video is not None)
+    given = folder if isinstance(folder, CalibrationFiles) else CalibrationFiles(folder)
+    random, paths, opened = np.random.default_rng(0), given.paths(videos=video is not None), 0
     per_video = min(max(_TILES_PER_IMAGE * _MOST_IMAGES // len(paths), _TILES_PER_IMAGE), _MOST_ITEMS_PER_VIDEO)
-    images: dict[bytes, tuple[Path, list[Batch]]] = {}
-    videos: dict[bytes, tuple[Path, list[Batch]]] = {}
-    for path in (paths[index] for index in random.permutation(len(paths))[:_MOST_OPENED]):
-        if video is not None and holds_video(path):
+    images: dict[bytes, tuple[Path | Page, list[Batch]]] = {}
+    videos: dict[bytes, tuple[Path | Page, list[Batch]]] = {}
+    for path in islice(given.in_turns([paths[index] for index in random.permutation(len(paths))]), _MOST_OPENED):
+        opened += 1
+        if video is not None and isinstance(path, Path) and holds_video(path):
             items, found, most = _video_items(path, geometry, video, per_video), videos, per_video
         else:
             items, found, most = _image_items(path, geometry, instruction, random), images, _TILES_PER_IMAGE
@@ -63,7 +65,7 @@ def sample_items(
     if (count := len(images) + sum(min(len(items), 2) for _, items in videos.values())) < _FEWEST_IMAGES:
         raise VisionBridgeError(
             f"Calibration needs at least {_FEWEST_IMAGES} different images that are not blank, and {folder} has "
-            f"{count} such among {min(len(paths), _MOST_OPENED)}.{' A video counts as two.' * bool(videos)}"
+            f"{count} such among {opened}.{' A video counts as two.' * bool(videos)}"
         )
     # Each kind is kept together, so that its share of the files that are set aside is the same.
     files, chosen = zip(*images.values(), *videos.values(), strict=True)
@@ -71,10 +73,10 @@ def sample_items(
 
 
 def _image_items(
-    path: Path, geometry: Geometry, instruction: tuple[int, ...] | None, random: np.random.Generator
+    path: Path | Page, geometry: Geometry, instruction: tuple[int, ...] | None, random: np.random.Generator
 ) -> list[Batch]:
     """The whole image, and then parts of it."""
-    image = load_image(path)
+    image = ImageSource.read(path).decode()
     with _naming(path):
         items = our_items(geometry, image, instruction)
     if geometry.is_native:
@@ -109,7 +111,7 @@ def _digest(items: list[Batch]) -> bytes:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: Path | Page) -> Iterator[None]:
     try:
         yield
     except VisionBridgeError as error:
