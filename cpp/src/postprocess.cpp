@@ -54,16 +54,30 @@ float* join(const Manifest& manifest, const Clip& clip, const float* items, floa
   return std::copy_n(items + clip.items * layers * values - newline, newline, target);
 }
 
+bool has_layers_in_tiles(const Manifest& manifest, const PreprocessingPlan& plan) {
+  return manifest.deepstack && !plan.native && plan.tiles > 1;
+}
+
+// The graph gives each tile's DeepStack layers in turn, and the LLM takes each layer's tiles in turn.
+float* by_layer(const Manifest& manifest, int64_t count, const float* tiles, float* target) {
+  const int64_t layers = 1 + manifest.deepstack, values = manifest.embeddings_per_item * manifest.hidden_size;
+  for (int64_t layer = 0; layer < layers; ++layer)
+    for (int64_t tile = 0; tile < count; ++tile)
+      target = std::copy_n(tiles + (tile * layers + layer) * values, values, target);
+  return target;
+}
+
 }  // namespace
 
 bool needs_postprocess(const Manifest& manifest, const PreprocessingPlan& plan) {
-  if (!plan.clip) return plan.unpadding.has_value();
+  if (!plan.clip) return plan.unpadding || has_layers_in_tiles(manifest, plan);
   return manifest.deepstack || manifest.video->pooled_side || manifest.geometry->newline_embeddings();
 }
 
 float* postprocess(const Manifest& manifest, const PreprocessingPlan& plan, const float* tiles, float* target) {
   const int64_t hidden = manifest.hidden_size;
   if (plan.clip) return join(manifest, *plan.clip, tiles, target);
+  if (has_layers_in_tiles(manifest, plan)) return by_layer(manifest, plan.tiles, tiles, target);
   if (!plan.unpadding) return std::copy_n(tiles, plan.tokens * (1 + manifest.deepstack) * hidden, target);
   const Unpadding& kept = *plan.unpadding;
   const int64_t side = kept.side, places = side * side, tile_values = (places + 1) * hidden;

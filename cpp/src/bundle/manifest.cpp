@@ -221,9 +221,11 @@ void check_against_rule(const Manifest& manifest) {
   if (manifest.longest_instruction) expected.push_back({"instruction", "int32", {"length"}});
   if (manifest.inputs != expected) invalid("the inputs are not those that the geometry and any instruction give");
   const Layout& layout = manifest.text.layout;
-  if (manifest.embeddings_per_item != kDynamic &&
-      (manifest.deepstack || layout.positions == "mrope" || !layout.line_break.empty()))
-    invalid("deepstack, mrope and line_break need an embedding for each merged patch");
+  if (manifest.embeddings_per_item == kDynamic) return;
+  if (layout.positions == "mrope" || !layout.line_break.empty())
+    invalid("mrope and line_break need an embedding for each merged patch");
+  if (manifest.deepstack && (manifest.geometry->is_native() || manifest.geometry->newline_embeddings()))
+    invalid("deepstack needs an embedding for each merged patch, or tiles without a newline");
 }
 
 }  // namespace
@@ -259,7 +261,9 @@ Manifest parse_manifest(const std::string& source) {
       length(2) != manifest.hidden_size)
     invalid("the output must be float32 [batch, embeddings, hidden_size], with up to 65,536 embeddings");
   manifest.output = output.name;
-  manifest.embeddings_per_item = length(1);
+  if (length(1) % (1 + manifest.deepstack))
+    invalid("the output must have as many embeddings for each deepstack layer as for the item");
+  manifest.embeddings_per_item = length(1) / (1 + manifest.deepstack);
   if (const auto value = record.nullable("instruction")) {
     Record instruction(*value);
     listed_file(instruction["tokenizer"], files);

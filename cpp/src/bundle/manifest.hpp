@@ -50,7 +50,7 @@ struct File {
 
 struct Manifest {
   int64_t hidden_size, deepstack;
-  int64_t embeddings_per_item;  // kDynamic if there is one for each merged patch
+  int64_t embeddings_per_item;  // without DeepStack's; kDynamic if there is one for each merged patch
   int64_t longest_instruction;  // 0 if the tower reads none
   std::vector<Tensor> inputs;   // `pixels`, and then any tables
   std::string output, probes;

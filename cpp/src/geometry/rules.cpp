@@ -3,6 +3,7 @@
 #include "geometry/best_fit.hpp"
 #include "geometry/box.hpp"
 #include "geometry/closest_ratio.hpp"
+#include "geometry/closest_scale.hpp"
 #include "geometry/filled.hpp"
 #include "geometry/fixed_size.hpp"
 #include "geometry/quarters.hpp"
@@ -24,6 +25,7 @@ constexpr struct {
     {"box", make<Box>},           {"closest_ratio", make<ClosestRatio>},
     {"filled", make<Filled>},     {"fixed", make<FixedSize>},
     {"quarters", make<Quarters>}, {"tiles", make<Tiles>},
+    {"closest_scale", make<ClosestScale>},
 };
 
 }  // namespace

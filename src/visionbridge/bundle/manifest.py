@@ -179,8 +179,8 @@ class Manifest(Record, frozen=True, kw_only=True):
 
     @property
     def embeddings_per_item(self) -> int | None:
-        """For each tile or picture. None if there is one for each of its merged patches."""
-        return count if isinstance(count := self.output.shape[1], int) else None
+        """For each tile or picture, without DeepStack's. None if there is one for each of its merged patches."""
+        return count // (1 + self.deepstack) if isinstance(count := self.output.shape[1], int) else None
 
     def check(self) -> None:
         """Raise ValueError if fields disagree with one another. Decoding has checked each one's type and range.
@@ -189,10 +189,13 @@ class Manifest(Record, frozen=True, kw_only=True):
         """
         output = self.output
         shaped = output.dtype == "float32" and output.shape[2:] == (self.hidden_size,)
-        if not shaped or (self.embeddings_per_item or 0) > LARGEST_LENGTH:
+        length = output.shape[1] if shaped and isinstance(output.shape[1], int) else 0
+        if not shaped or length > LARGEST_LENGTH:
             raise ValueError(
                 "the output must be float32 [batch, embeddings, hidden_size], with up to 65,536 embeddings"
             )
+        if length % (1 + self.deepstack):
+            raise ValueError("the output must have as many embeddings for each deepstack layer as for the item")
         if self.geometry is not None:
             self._check_against_rule(self.geometry)
         if self.text is not None:
@@ -215,8 +218,10 @@ class Manifest(Record, frozen=True, kw_only=True):
         if list(self.inputs) != expected:
             raise ValueError("the inputs are not those that the geometry and any instruction give")
         layout = self.text.layout if self.text else Layout()
-        if self.embeddings_per_item and (self.deepstack or layout.positions == "mrope" or layout.line_break):
-            raise ValueError("deepstack, mrope and line_break need an embedding for each merged patch")
+        if self.embeddings_per_item and (layout.positions == "mrope" or layout.line_break):
+            raise ValueError("mrope and line_break need an embedding for each merged patch")
+        if self.embeddings_per_item and self.deepstack and (rule.is_native or rule.newline_embeddings):
+            raise ValueError("deepstack needs an embedding for each merged patch, or tiles without a newline")
 
     def _check_video(self) -> None:
         layout = self.text and self.text.video

@@ -32,7 +32,10 @@ def make_profiles(manifest: Manifest, max_batch: int | None, max_tokens: int | N
     if (patches := rule.most_patches()) is not None:
         return _native(manifest, rule, patches, max_batch or _ITEMS, max_tokens)
 
-    limits, per_tile = [] if max_batch is None else [max_batch], int(manifest.output.shape[1])
+    limits, per_tile = (
+        [] if max_batch is None else [max_batch],
+        int(manifest.output.shape[1]) // (1 + manifest.deepstack),
+    )
     if max_tokens is not None:
         if max_tokens < per_tile:
             raise VisionBridgeError(f"--max-tokens is {max_tokens}, but one tile has {per_tile}.")

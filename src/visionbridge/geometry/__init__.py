@@ -12,6 +12,7 @@ from visionbridge.geometry.best_fit import BestFit
 from visionbridge.geometry.bounds import check_plan
 from visionbridge.geometry.box import Box
 from visionbridge.geometry.closest_ratio import ClosestRatio
+from visionbridge.geometry.closest_scale import ClosestScale
 from visionbridge.geometry.filled import Filled
 from visionbridge.geometry.fixed_size import FixedSize
 from visionbridge.geometry.plans import PreprocessingPlan
@@ -19,7 +20,7 @@ from visionbridge.geometry.quarters import Quarters
 from visionbridge.geometry.rule import Rule
 from visionbridge.geometry.tiles import Tiles
 
-Geometry = FixedSize | Tiles | ClosestRatio | BestFit | Area | Box | Filled | Quarters
+Geometry = FixedSize | Tiles | ClosestRatio | ClosestScale | BestFit | Area | Box | Filled | Quarters
 """Every rule that a manifest may name."""
 
 

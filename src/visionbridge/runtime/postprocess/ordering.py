@@ -29,7 +29,8 @@ def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> 
     """`output` is the tower's for one image, `[items, tokens, hidden]`."""
     hidden = output.shape[-1]
     if manifest.deepstack:
-        layers = output.reshape(1 + manifest.deepstack, -1, hidden)
+        items = output.reshape(1 if plan.native else plan.tiles, 1 + manifest.deepstack, -1, hidden)
+        layers = items.swapaxes(0, 1).reshape(1 + manifest.deepstack, -1, hidden)
         return ImageFeatures(layers[0], plan.grid, layers[1:])
     if plan.unpadding is None:
         return ImageFeatures(output.reshape(-1, hidden), plan.grid)

@@ -68,7 +68,8 @@ class TowerBuffers:
     def _named(self, shapes: Shapes) -> dict[str, Shape]:
         manifest, items = self._manifest, shapes.items
         tokens = dict(shapes.tables).get("cells", items[1:])[0]  # a pair of frames has two merged patches for each
-        embeddings = items[0], manifest.embeddings_per_item or tokens * (1 + manifest.deepstack), manifest.hidden_size
+        count = (manifest.embeddings_per_item or tokens) * (1 + manifest.deepstack)
+        embeddings = items[0], count, manifest.hidden_size
         return {self.input: items, **dict(shapes.tables), self.output: embeddings}
 
 
