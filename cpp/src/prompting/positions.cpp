@@ -36,7 +36,7 @@ void write_positions(const Text& text, const Shapes& shapes, const std::vector<s
   // position, and the text goes on after its longest axis.
   const size_t* slot = slots.data();
   for (const vb_media_shape& media : shapes) {
-    const auto [tokens, rows, columns] = media.shape;
+    const size_t tokens = media.shape.tokens, rows = media.shape.grid_rows, columns = media.shape.grid_columns;
     const size_t per_item = rows * columns, span = media.frames && text.video->time != "separate" ? tokens : per_item;
     for (size_t token = 0; token < tokens; ++token) {
       write_text_up_to(*slot++);
