@@ -1,21 +1,20 @@
 // The rule that Qwen-VL calls smart resize, and that GLM-4V, PaddleOCR-VL and others share.
 #pragma once
 
-#include "geometry/rule.hpp"
+#include "geometry/pairs.hpp"
 
 namespace vb {
 
 // Round each edge to whole merged patches, within bounds on the number of pixels.
-class Area : public NativeRule {
+class Area : public PairingRule {
  public:
   explicit Area(Record& settings)
-      : NativeRule(settings),
+      : PairingRule(settings),
         least_(settings["least"].positive(kLargestInt32)),
         most_(settings["most"].positive(kLargestCeiling)),
         ratio_limit_(settings["ratio_limit"].positive()) {
     if (const auto window = settings.nullable("window")) window_ = window->positive(kLargestCount);
     if (const auto merge = settings.optional("merge")) merge->positive(kLargestCount);  // only Python uses it
-    if (const auto frames = settings.optional("frames")) frames_ = frames->positive(2);
     whole_clip_ = settings.flag("whole_clip", false);
     if (const auto cap = settings.nullable("cap")) cap_ = cap->positive(kLargestCeiling);
     if (const auto enlarge = settings.nullable("enlarge")) enlarge_ = enlarge->one_of({"truncated", "rounded"});
@@ -33,11 +32,8 @@ class Area : public NativeRule {
     return bounded(frame, most, ceiling(frames, frames_) * frames_);
   }
 
-  int64_t frames_in_item() const override { return frames_; }
-
   std::vector<Tensor> graph_inputs() const override {
-    std::vector<Tensor> inputs = NativeRule::graph_inputs();
-    if (frames_ > 1) inputs[0].shape[1] = "patches";
+    std::vector<Tensor> inputs = PairingRule::graph_inputs();
     if (!window_) return inputs;
     inputs.push_back({"members", "int32", {"windows", window_ * window_}});
     inputs.push_back({"slots", "int32", {"tokens"}});
@@ -96,8 +92,7 @@ class Area : public NativeRule {
   }
 
   int64_t least_, most_, ratio_limit_;
-  int64_t window_ = 0;  // the edge of an attention window in merged patches, or 0 if there are no windows
-  int64_t frames_ = 1;  // with 2, the graph also takes a pair: the first frame's merged patches, and then the second's
+  int64_t window_ = 0;       // the edge of an attention window in merged patches, or 0 if there are no windows
   bool whole_clip_ = false;  // whether `least_` and `most_` bound all of a video's frames together
   int64_t cap_ = 0;          // a further bound on a video's pixels, or 0 if there is none
   std::string enlarge_;      // how an image with an edge shorter than a merged patch is enlarged, or empty

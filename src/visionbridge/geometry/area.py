@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
+from visionbridge.geometry.pairs import PairingRule
 from visionbridge.geometry.plans import (
     PreprocessingPlan,
 )
-from visionbridge.geometry.rule import NativeRule, Rule, SymbolicShape, too_thin
+from visionbridge.geometry.rule import Rule, SymbolicShape, too_thin
 from visionbridge.records import Ceiling, Count, Positive, PositiveInt32
 
 if TYPE_CHECKING:
     import numpy as np
 
 
-class Area(NativeRule, frozen=True, tag="area"):
+class Area(PairingRule, frozen=True, tag="area"):
     """Round each edge to whole merged patches, within bounds on the number of pixels."""
 
     least: PositiveInt32
@@ -98,8 +99,6 @@ class Area(NativeRule, frozen=True, tag="area"):
 
     def graph_inputs(self) -> dict[str, SymbolicShape]:
         inputs = super().graph_inputs()
-        if self.frames > 1:
-            inputs["pixels"] = ("batch", "patches", *inputs["pixels"][2:])
         return inputs | {"members": ("windows", self.window**2), "slots": ("tokens",)} if self.window else inputs
 
     def tables(self, rows: int, columns: int) -> "dict[str, np.ndarray]":
@@ -117,7 +116,7 @@ class Area(NativeRule, frozen=True, tag="area"):
         return tables
 
     def table_axes(self, tokens: int) -> dict[str, tuple[int, int]]:
-        axes = {"patches": (-(-tokens // 2), tokens)} if self.frames > 1 else {}
+        axes = super().table_axes(tokens)
         if not (side := self.window):
             return axes
         # Rounding an edge down to whole patches can double an image's proportions.
