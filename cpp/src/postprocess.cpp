@@ -67,9 +67,21 @@ float* by_layer(const Manifest& manifest, int64_t count, const float* tiles, flo
   return target;
 }
 
+// Where each view ends in the model's newline, the tiles' are dropped.
+float* order_views(const Manifest& manifest, const PreprocessingPlan& plan, const float* views, float* target) {
+  const int64_t hidden = manifest.hidden_size, count = plan.grid.rows * plan.grid.columns;
+  const int64_t kept = plan.tile_tokens * hidden, stride = kept + manifest.geometry->newline_embeddings() * hidden;
+  const int64_t overview = plan.tokens * hidden - count * kept;
+  std::copy_n(views + count * stride, overview, target + (plan.overview_first ? 0 : count * kept));
+  for (int64_t tile = 0; tile < count; ++tile)
+    std::copy_n(views + tile * stride, kept, target + (plan.overview_first ? overview : 0) + tile * kept);
+  return target + plan.tokens * hidden;
+}
+
 }  // namespace
 
 bool needs_postprocess(const Manifest& manifest, const PreprocessingPlan& plan) {
+  if (plan.tile_tokens) return plan.overview_first || manifest.geometry->newline_embeddings();
   if (!plan.clip) return plan.unpadding || has_layers_in_tiles(manifest, plan);
   return manifest.deepstack || manifest.video->pooled_side || manifest.geometry->newline_embeddings();
 }
@@ -78,6 +90,7 @@ float* postprocess(const Manifest& manifest, const PreprocessingPlan& plan, cons
   const int64_t hidden = manifest.hidden_size;
   if (plan.clip) return join(manifest, *plan.clip, tiles, target);
   if (has_layers_in_tiles(manifest, plan)) return by_layer(manifest, plan.tiles, tiles, target);
+  if (plan.tile_tokens) return order_views(manifest, plan, tiles, target);
   if (!plan.unpadding) return std::copy_n(tiles, plan.tokens * (1 + manifest.deepstack) * hidden, target);
   const Unpadding& kept = *plan.unpadding;
   const int64_t side = kept.side, places = side * side, tile_values = (places + 1) * hidden;

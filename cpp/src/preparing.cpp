@@ -76,7 +76,7 @@ void tile_image(const Manifest& manifest, const vb_image& image, bool among_othe
 }  // namespace
 
 vb_shape shape_of(const PreprocessingPlan& plan) {
-  return {size_t(plan.tokens), size_t(plan.grid.rows), size_t(plan.grid.columns)};
+  return {size_t(plan.tokens), size_t(plan.grid.rows), size_t(plan.grid.columns), size_t(plan.tile_tokens)};
 }
 
 PreparedBatch prepare(std::shared_ptr<const Bundle> bundle, const vb_media* media, size_t count,

@@ -30,11 +30,12 @@ SIZES += [pair for longest in (12, 150, 5000) for pair in RANDOM.integers(1, lon
 
 def expected_of(bridge, width, height):
     try:
-        grid, tokens = Options().plan(bridge.manifest, width, height).grid, bridge.count_tokens(width, height)
+        plan, tokens = Options().plan(bridge.manifest, width, height), bridge.count_tokens(width, height)
     except VisionBridgeError as error:
         return {"status": BAD_IMAGE, "message": str(error)}
-    text, fence = image_text(bridge.text, ImageFeatures(np.empty((tokens, 0)), grid)), bridge.text.layout.fence
-    return {"shape": [tokens, *grid], "text": text.replace(fence * 2, fence)}
+    image = ImageFeatures(np.empty((tokens, 0)), plan.grid, tile_tokens=plan.tile_tokens)
+    text, fence = image_text(bridge.text, image), bridge.text.layout.fence
+    return {"shape": [tokens, *plan.grid], "text": text.replace(fence * 2, fence)}
 
 
 def test_every_family(family, drive, tmp_path):

@@ -100,6 +100,7 @@ VB_API vb_status vb_get_info(const vb_encoder* encoder, vb_info* info);
 typedef struct vb_shape {
   size_t tokens;
   size_t grid_rows, grid_columns;
+  size_t tile_tokens; /* Each tile's, if the tiles differ in size from the whole image. Otherwise 0. */
 } vb_shape;
 
 /* The shape of an upright image of this size, without running anything. */
@@ -134,7 +135,8 @@ VB_API vb_status vb_encode(const vb_encoder* encoder, const vb_batch* batch, flo
 VB_API vb_status vb_encode_device(const vb_encoder* encoder, const vb_batch* batch, float* rows, size_t capacity,
                                   void* stream);
 
-/* These two write a terminated string, and set `needed` to its size with the terminator even if it does not fit. */
+/* These two write a terminated string, and set `needed` to its size with the terminator even if it does not fit.
+ * Only the second knows an image's index in its prompt, and writes the label of a model that numbers its images. */
 VB_API vb_status vb_placeholder_text(const vb_encoder* encoder, const vb_shape* shape, char* text, size_t capacity,
                                      size_t* needed);
 /* A chat template's text with each marker expanded, and with whatever else the model's processor adds. */

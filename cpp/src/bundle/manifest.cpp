@@ -54,6 +54,10 @@ Layout parse_layout(const Json& value) {
   layout.tile_separator = record.text("tile_separator", "");
   layout.row_end = record.text("row_end", "");
   layout.overview = record.text("overview", "{rows}");
+  layout.row_separator = record.text("row_separator", "");
+  layout.overview_first = record.flag("overview_first", false);
+  layout.uneven = record.flag("uneven", false);
+  layout.label = record.text("label", "");
   layout.line_break = record.text("line_break", "");
   layout.fence = record.text("fence", "");
   layout.spacing = record.one_of("spacing", {"kept", "after_fence", "trimmed", "one_line"});
@@ -221,6 +225,11 @@ void check_against_rule(const Manifest& manifest) {
   if (manifest.longest_instruction) expected.push_back({"instruction", "int32", {"length"}});
   if (manifest.inputs != expected) invalid("the inputs are not those that the geometry and any instruction give");
   const Layout& layout = manifest.text.layout;
+  const bool has_views = manifest.geometry->has_views();
+  if (has_views && (manifest.deepstack || layout.positions == "mrope" || !layout.line_break.empty()))
+    invalid("deepstack, mrope and line_break need a rule that makes one picture");
+  if (layout.tile && layout.uneven != has_views)
+    invalid("the layout's tiles must be uneven exactly if the rule makes views");
   if (manifest.embeddings_per_item == kDynamic) return;
   if (layout.positions == "mrope" || !layout.line_break.empty())
     invalid("mrope and line_break need an embedding for each merged patch");

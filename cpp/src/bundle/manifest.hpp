@@ -13,6 +13,8 @@ struct Layout {
   std::string line_break, fence, spacing, start, after_images, end;
   std::string place = "front", positions = "flat", attention = "causal";
   int64_t first_position = 0;
+  std::string row_separator, label;
+  bool overview_first = false, uneven = false;
 };
 
 struct Text {

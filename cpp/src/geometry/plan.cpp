@@ -53,8 +53,8 @@ PreprocessingPlan completed(const Manifest& manifest, Size image, const Make& ma
   for (const auto& step : plan.steps) {
     if (const Cut* cut = std::get_if<Cut>(&step)) {
       if (cut->rows < 1 || cut->columns < 1) fail(VB_BAD_BUNDLE, "The bundle is damaged: its geometry makes no tiles.");
-      plan.cuts.push_back(*cut);
-      plan.tiles += cut->rows * cut->columns;
+      plan.cuts.insert(plan.cuts.end(), size_t(cut->down * cut->across), Cut{cut->rows, cut->columns});
+      plan.tiles += cut->down * cut->across * cut->rows * cut->columns;
     }
   }
   if (plan.tiles > kMostTiledPixels / manifest.geometry->tile.area())
@@ -63,9 +63,10 @@ PreprocessingPlan completed(const Manifest& manifest, Size image, const Make& ma
   if (plan.unpadding)
     plan.tokens = per_item - 1 + plan.unpadding->rows * (plan.unpadding->columns + 1);
   else if (per_item == kDynamic)
-    plan.tokens = plan.tiles;
+    plan.tokens = plan.tiles + manifest.geometry->newline_embeddings();
   else
     plan.tokens = per_item * (plan.native ? int64_t(plan.cuts.size()) : plan.tiles);
+  if (manifest.geometry->has_views() && plan.grid.rows) plan.tile_tokens = plan.cuts[0].rows * plan.cuts[0].columns;
   return plan;
 }
 

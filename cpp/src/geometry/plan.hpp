@@ -29,6 +29,8 @@ struct Pad {
 // Cut the image as it now is into tiles, row by row.
 struct Cut {
   int64_t rows = 1, columns = 1;
+  // The image is a grid of this many pictures, and each is cut in turn into `rows` and `columns` of its own.
+  int64_t down = 1, across = 1;
 };
 // Go back to a part of the image as it was given.
 struct Restart {
@@ -54,9 +56,10 @@ struct PreprocessingPlan {
   Cut grid{0, 0};       // as in vb_shape
   bool native = false;  // each cut makes one item of a batch; otherwise each tile is one
   std::optional<Unpadding> unpadding{};
-  // plan_image works these out from the steps.
+  bool overview_first = false;  // the LLM reads the last of the views first
+  // plan_image works these out from the steps. There is one cut for each picture.
   std::vector<Cut> cuts{};
-  int64_t tiles = 0, tokens = 0;
+  int64_t tiles = 0, tokens = 0, tile_tokens = 0;
   // If set, `tokens` is a whole video's, and the rest is for each of its frames.
   std::optional<Clip> clip{};
 };

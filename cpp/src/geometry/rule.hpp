@@ -50,6 +50,8 @@ class Rule {
   virtual int64_t frames_in_item() const { return 1; }
   // How many of each tile's embeddings, at its end, are the model's newline and not a part of the image.
   virtual int64_t newline_embeddings() const { return 0; }
+  // True if an image becomes several pictures, which differ in their numbers of embeddings.
+  virtual bool has_views() const { return false; }
   // The rule for an image that shares its prompt with other images.
   virtual const Rule& among_others() const { return *this; }
   // Called once, with the embeddings that the graph gives for each tile or picture, or with kDynamic if it gives one

@@ -1,4 +1,5 @@
 // The table of geometry rules. Nothing else knows which rules there are.
+#include "geometry/adaptive.hpp"
 #include "geometry/area.hpp"
 #include "geometry/best_fit.hpp"
 #include "geometry/box.hpp"
@@ -7,7 +8,9 @@
 #include "geometry/filled.hpp"
 #include "geometry/fixed_size.hpp"
 #include "geometry/quarters.hpp"
+#include "geometry/slices.hpp"
 #include "geometry/tiles.hpp"
+#include "geometry/two_squares.hpp"
 
 namespace vb {
 namespace {
@@ -21,11 +24,18 @@ constexpr struct {
   const char* name;  // the manifest's `rule`
   std::unique_ptr<Rule> (*make)(Record&);
 } kRules[] = {
-    {"area", make<Area>},         {"best_fit", make<BestFit>},
-    {"box", make<Box>},           {"closest_ratio", make<ClosestRatio>},
-    {"filled", make<Filled>},     {"fixed", make<FixedSize>},
-    {"quarters", make<Quarters>}, {"tiles", make<Tiles>},
+    {"area", make<Area>},
+    {"best_fit", make<BestFit>},
+    {"box", make<Box>},
+    {"closest_ratio", make<ClosestRatio>},
+    {"filled", make<Filled>},
+    {"fixed", make<FixedSize>},
+    {"quarters", make<Quarters>},
+    {"tiles", make<Tiles>},
     {"closest_scale", make<ClosestScale>},
+    {"adaptive", make<Adaptive>},
+    {"slices", make<Slices>},
+    {"two_squares", make<TwoSquares>},
 };
 
 }  // namespace

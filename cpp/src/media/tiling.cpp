@@ -20,9 +20,7 @@ Picture pad(const Picture& inner, const Pad& step) {
   return outer;
 }
 
-uint8_t* cut(const Picture& image, Cut grid, Size tile, uint8_t* target) {
-  if (!(image.size == Size{grid.columns * tile.width, grid.rows * tile.height}))
-    fail(VB_INTERNAL, "A preprocessing plan does not fill its tiles.");
+uint8_t* cut_picture(const Picture& image, Cut grid, Size tile, uint8_t* target) {
   for (int64_t index = 0; index < grid.rows * grid.columns; ++index) {
     for (int64_t y = 0; y < tile.height; ++y, target += 3) {
       const uint8_t* source =
@@ -32,6 +30,16 @@ uint8_t* cut(const Picture& image, Cut grid, Size tile, uint8_t* target) {
       std::memcpy(target, source, 3);
     }
   }
+  return target;
+}
+
+uint8_t* cut(const Picture& image, Cut grid, Size tile, uint8_t* target) {
+  const Size size{grid.columns * tile.width, grid.rows * tile.height};
+  if (!(image.size == Size{grid.across * size.width, grid.down * size.height}))
+    fail(VB_INTERNAL, "A preprocessing plan does not fill its tiles.");
+  for (int64_t top = 0; top < image.size.height; top += size.height)
+    for (int64_t left = 0; left < image.size.width; left += size.width)
+      target = cut_picture(image.part(left, top, size), grid, tile, target);
   return target;
 }
 

@@ -48,6 +48,7 @@ std::string image_text(const Text& text, const vb_shape& shape) {
   }
   std::string result = layout.grid_start;
   for (size_t row = 1, number = 1; row <= shape.grid_rows; ++row) {
+    if (row > 1) result += layout.row_separator;
     const std::string tile = replaced(*layout.tile, "{row}", std::to_string(row));
     for (size_t column = 1; column <= shape.grid_columns; ++column, ++number) {
       if (column > 1) result += layout.tile_separator;
@@ -55,8 +56,12 @@ std::string image_text(const Text& text, const vb_shape& shape) {
     }
     result += layout.row_end;
   }
-  return replaced(result + layout.overview, "{rows}",
-                  repeated(text.placeholder, shape.tokens / (shape.grid_rows * shape.grid_columns + 1)));
+  const size_t tiles = shape.grid_rows * shape.grid_columns;
+  const size_t in_tile = layout.uneven ? shape.tile_tokens : shape.tokens / (tiles + 1);
+  const size_t in_overview = layout.uneven ? shape.tokens - tiles * in_tile : in_tile;
+  const std::string grid = replaced(result, "{rows}", repeated(text.placeholder, in_tile));
+  const std::string overview = replaced(layout.overview, "{rows}", repeated(text.placeholder, in_overview));
+  return layout.overview_first ? overview + grid : grid + overview;
 }
 
 std::string media_text(const Text& text, const vb_media_shape& media) {
@@ -96,6 +101,9 @@ void check_shape(const Text& text, const vb_media_shape& media) {
   const vb_shape& shape = media.shape;
   bool sound = shape.tokens && shape.tokens <= kMostTokens && shape.grid_rows <= kMostTokens &&
                shape.grid_columns <= kMostTokens && shape.grid_rows * shape.grid_columns <= kMostTokens;
+  if (sound && text.layout.uneven && shape.grid_rows)
+    sound = shape.tile_tokens && shape.tile_tokens <= kMostTokens &&
+            shape.tile_tokens * shape.grid_rows * shape.grid_columns <= shape.tokens;
   if (media.frames) {
     if (!text.video) fail(VB_UNAVAILABLE, "This shape is a video's, and this bundle takes none.");
     check_timestamps(media.timestamps, media.frames);
@@ -130,8 +138,9 @@ std::string expand_prompt(const Text& text, const std::string& prompt, const Sha
       fail(VB_INVALID_ARGUMENT, "Marker ", index, " is for ", are_videos[index] ? "videos" : "images",
            ", and was given the other kind of shape.");
   std::string result = has_first_token(text, prompt) ? "" : layout.start;
-  for (size_t index = 0; index <= count; ++index) {
-    const std::string piece = spaced(layout, pieces[index]);
+  for (size_t index = 0, images = 0; index <= count; ++index) {
+    std::string piece = spaced(layout, pieces[index]);
+    if (index < count && !are_videos[index]) piece += replaced(layout.label, "{index}", std::to_string(images++));
     result += index < count ? piece + media_text(text, shapes[index]) : layout.after_images + piece + layout.end;
   }
   result = replaced(result, layout.fence + layout.fence, layout.fence);

@@ -222,6 +222,10 @@ class Manifest(Record, frozen=True, kw_only=True):
             raise ValueError("mrope and line_break need an embedding for each merged patch")
         if self.embeddings_per_item and self.deepstack and (rule.is_native or rule.newline_embeddings):
             raise ValueError("deepstack needs an embedding for each merged patch, or tiles without a newline")
+        if rule.has_views and (self.deepstack or layout.positions == "mrope" or layout.line_break):
+            raise ValueError("deepstack, mrope and line_break need a rule that makes one picture")
+        if layout.tile is not None and layout.uneven != rule.has_views:
+            raise ValueError("the layout's tiles must be uneven exactly if the rule makes views")
 
     def _check_video(self) -> None:
         layout = self.text and self.text.video

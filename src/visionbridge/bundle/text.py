@@ -45,6 +45,14 @@ class Layout(Record, frozen=True):
     """Before the first tile of an image that is written tile by tile."""
     tile_separator: str = ""
     """Goes between the tiles of a row."""
+    row_separator: str = ""
+    """Goes between two rows of tiles."""
+    overview_first: bool = False
+    """The whole image goes before `grid_start`, and not after the tiles."""
+    uneven: bool = False
+    """Each tile has the image's `tile_tokens` embeddings, and the whole image has the rest."""
+    label: str = ""
+    """Before each image in a prompt. `{index}` counts the prompt's images from 0."""
 
     def check(self) -> None:
         """Raise ValueError if the fields cannot make a sound prompt."""

@@ -7,6 +7,7 @@ the package has about it. To add one, subclass `TiledRule` or `NativeRule`, and 
 from functools import lru_cache
 
 from visionbridge.errors import VisionBridgeError
+from visionbridge.geometry.adaptive import Adaptive
 from visionbridge.geometry.area import Area
 from visionbridge.geometry.best_fit import BestFit
 from visionbridge.geometry.bounds import check_plan
@@ -18,9 +19,24 @@ from visionbridge.geometry.fixed_size import FixedSize
 from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.geometry.quarters import Quarters
 from visionbridge.geometry.rule import Rule
+from visionbridge.geometry.slices import Slices
 from visionbridge.geometry.tiles import Tiles
+from visionbridge.geometry.two_squares import TwoSquares
 
-Geometry = FixedSize | Tiles | ClosestRatio | ClosestScale | BestFit | Area | Box | Filled | Quarters
+Geometry = (
+    FixedSize
+    | Tiles
+    | ClosestRatio
+    | ClosestScale
+    | BestFit
+    | Area
+    | Box
+    | Filled
+    | Quarters
+    | Adaptive
+    | Slices
+    | TwoSquares
+)
 """Every rule that a manifest may name."""
 
 

@@ -51,6 +51,9 @@ class Cut:
 
     rows: int = 1
     columns: int = 1
+    down: int = 1
+    across: int = 1
+    """The image is a grid of this many pictures, and each is cut in turn into `rows` and `columns` of its own."""
 
 
 @dataclass(frozen=True)
@@ -108,10 +111,21 @@ class PreprocessingPlan:
     unpadding: Unpadding | None = None
     frames: int = 1
     """If over 1, the image is this many frames above one another, and all of its cuts make one item."""
+    views: bool = False
+    """The pictures are the tiles of `grid` and then any whole image, and each merged patch gives an embedding."""
+    overview_first: bool = False
+    """The LLM reads the last of the views first."""
 
     @cached_property
     def cuts(self) -> tuple[Cut, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Cut))
+        """One for each picture."""
+        cuts = (step for step in self.steps if isinstance(step, Cut))
+        return tuple(Cut(cut.rows, cut.columns) for cut in cuts for _ in range(cut.down * cut.across))
+
+    @property
+    def tile_tokens(self) -> int:
+        """As `ImageFeatures.tile_tokens`."""
+        return self.cuts[0].rows * self.cuts[0].columns if self.views and self.grid[0] else 0
 
     @cached_property
     def tiles(self) -> int:

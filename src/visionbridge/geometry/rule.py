@@ -33,6 +33,10 @@ class Rule(Record, frozen=True, tag_field="rule", metaclass=_AbstractStruct):
     """The tower takes a whole picture at its own resolution, and not tiles of one size."""
     newline_embeddings: ClassVar[int] = 0
     """How many of each tile's embeddings, at its end, are the model's newline and not a part of the image."""
+    has_views: ClassVar[bool] = False
+    """An image becomes several pictures, which differ in their numbers of embeddings."""
+    takes_any_grid: ClassVar[bool] = True
+    """False for a native tower that takes only the sizes that the rule makes, so that a picture cannot be cropped."""
 
     @abstractmethod
     def plan(self, width: int, height: int) -> PreprocessingPlan:

@@ -31,7 +31,7 @@ from visionbridge.runtime.encoder import Input
 from visionbridge.runtime.media.images import ImageSource
 from visionbridge.runtime.media.synthetic import scene
 from visionbridge.runtime.pipeline import tiles_made_by
-from visionbridge.runtime.postprocess.ordering import in_llm_order, newline_embeddings
+from visionbridge.runtime.postprocess.ordering import in_llm_order, joined_items, newline_embeddings
 from visionbridge.runtime.requests import ImageRequest, Options
 from visionbridge.runtime.video_requests import VideoRequest, read_request
 
@@ -165,7 +165,10 @@ class Comparison:
             items[i] if instruction is None else BatchKey(None, instruction).batch(self._geometry, items[i].items)
             for i in indices
         ]
-        expected = np.concatenate([self._source.reference.embeddings(item) for item in chosen])
+        expected_parts = [self._source.reference.embeddings(item) for item in chosen]
+        expected = joined_items(plan, expected_parts)
+        views = [(cut.rows, cut.columns) for cut in plan.cuts] if plan.views else []
+        one_picture = manifest.embeddings_per_item is None and not views
         fits = tiles_of(items).shape == plan.shape
         references = (
             self._scorer and fits and self._scorer.reference_answers(in_llm_order(manifest, plan, expected), questions)
@@ -173,25 +176,27 @@ class Comparison:
 
         results = []
         for variant in self._variants:
-            tower, ours = variant.encoder.tower, expected[:0]
+            tower, ours, parts = variant.encoder.tower, expected[:0], []
             if fits:
-                ours = np.concatenate([_run_or_nan(tower, item, expected[:1]) for item in chosen])
+                parts = [_run_or_nan(tower, item, like) for item, like in zip(chosen, expected_parts, strict=True)]
+                ours = joined_items(plan, parts)
             if fits and tower.gpu_jpeg:
                 (found,) = variant.encoder.run([ImageRequest(image_source, manifest, Options(instruction=instruction))])
                 variant.from_files.add(found.embeddings, in_llm_order(manifest, plan, expected).embeddings)
             variant.embeddings.add(ours, expected)
             gate = compare_embeddings([(ours, expected)], tower.precision, tower.simulated, variant.limits)
-            results.append(result := ImageResult(name, gate, plan.grid, {}, [], manifest.embeddings_per_item is None))
+            results.append(result := ImageResult(name, gate, plan.grid, {}, [], one_picture, views))
             if not gate.metrics:
                 if fits:
-                    variant.worst = math.inf, chosen[int(np.isfinite(ours).all((1, 2)).argmin())]
+                    variant.worst = math.inf, chosen[int(np.argmin([np.isfinite(part).all() for part in parts]))]
                 continue
-            cosines, errors = token_errors(ours, expected)
-            if errors.max() > variant.worst[0]:
-                variant.worst = errors.max(), chosen[errors.max(1).argmax()]
-            if self._keep_pictures and manifest.spatial:
-                places = cosines.shape[1] // (1 + manifest.deepstack) - newline_embeddings(manifest)
-                result.token_errors = dict(zip(indices, np.maximum(1 - cosines[:, :places], 0).tolist(), strict=True))
+            for index, item, part, expected_part in zip(indices, chosen, parts, expected_parts, strict=True):
+                cosines, errors = token_errors(part, expected_part)
+                if errors.max() > variant.worst[0]:
+                    variant.worst = errors.max(), item
+                if self._keep_pictures and manifest.spatial:
+                    places = cosines.shape[1] // (1 + manifest.deepstack) - newline_embeddings(manifest)
+                    result.token_errors[index] = np.maximum(1 - cosines[0, :places], 0).tolist()
             if self._scorer and references:
                 features = in_llm_order(manifest, plan, ours)
                 result.answers = [

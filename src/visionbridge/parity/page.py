@@ -111,7 +111,8 @@ def _layer(layer: LayerResult) -> str:
 
 def _image(image: ImageResult, files: list[bytes], scale: float) -> str:
     last = 0 if image.whole else image.grid[0] * image.grid[1]
-    views = [(0, image.grid, "The tiles"), (last, (1, 1), "The whole image")][-len(files) :]
+    views = [(0, image.grid, "The tiles"), (last, (1, 1), "The whole image")]
+    views = views[:1] if last == len(image.views) > 0 else views[-len(files) :]
     figures = [
         _figure(file, _overlay(image, first, grid, scale), caption)
         for file, (first, grid, caption) in zip(files, views, strict=True)
@@ -162,7 +163,7 @@ def _overlay(image: ImageResult, first: int, grid: tuple[int, int], scale: float
             continue
         # The last tokens fill a square, row by row: a class token may come before them, or the first be dropped.
         side = round(math.sqrt(len(errors)))
-        down, across = image.grid if image.whole else (side, side)
+        down, across = image.views[first + index] if image.views else image.grid if image.whole else (side, side)
         for token, error in enumerate(errors, down * across - len(errors)):
             if token >= 0:
                 y, x = top + token // across / down, left + token % across / across

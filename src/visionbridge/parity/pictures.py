@@ -14,9 +14,11 @@ _PICTURE_SIDE = 640
 
 
 def image_pictures(items: Sequence[Batch], plan: PreprocessingPlan, size: tuple[int, int]) -> list[bytes]:
-    """The grid of tiles in the image's proportions, if there is one, and the last item."""
+    """The grid of tiles in the image's proportions, if there is one, and the last item if it is not one of them."""
     *tiles, last = (Image.fromarray(picture_of(item)) for item in items)
     pictures, (down, across) = [last], plan.grid
+    if plan.views and len(items) == down * across:
+        tiles, pictures = [*tiles, last], []
     if len(tiles) == down * across > 0:
         edges = size if plan.unpadding is None else (across, down)
         width, height = (max(round(edge * _PICTURE_SIDE / max(edges)), _PICTURE_SIDE // 8) for edge in edges)

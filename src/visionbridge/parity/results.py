@@ -24,6 +24,8 @@ class ImageResult(Struct):
     answers: list[Answer]
     whole: bool = False
     """The image was one item, and `grid` counts its tokens."""
+    views: list[tuple[int, int]] = []
+    """If the image was views of different sizes, each one's rows and columns of tokens."""
 
 
 class VideoResult(ImageResult):

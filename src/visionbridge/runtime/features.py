@@ -35,6 +35,8 @@ class ImageFeatures:
     """The whole video's length, in seconds."""
     rate: float | None = None
     """The frames that were taken for each second."""
+    tile_tokens: int = 0
+    """If the tiles differ in size from the whole image, the embeddings in each of them. `grid` then counts tiles."""
 
     @property
     def nbytes(self) -> int:

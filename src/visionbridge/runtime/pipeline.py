@@ -15,7 +15,7 @@ from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.runtime.batching import BatchKey, find_repeats, in_parallel, split_items, windows
 from visionbridge.runtime.cache import FeatureCache
 from visionbridge.runtime.features import Array, ImageFeatures
-from visionbridge.runtime.postprocess.ordering import in_llm_order
+from visionbridge.runtime.postprocess.ordering import in_llm_order, joined_items
 from visionbridge.runtime.postprocess.reduction import reduce
 from visionbridge.runtime.requests import ImageRequest, Options, geometry_of
 from visionbridge.runtime.session import PlannedImage, Session, Window
@@ -157,7 +157,7 @@ def postprocess(
     session: Session, manifest: Manifest, options: Options, plan: PreprocessingPlan, parts: Sequence[Array]
 ) -> ImageFeatures:
     """From the tower's output for one image or frame, once the session has finished."""
-    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    whole = joined_items(plan, parts)
     reduction = options.reduced(manifest, plan)
     features = reduce(manifest, plan, whole, reduction) if reduction else in_llm_order(manifest, plan, whole)
     if reduction or plan.unpadding or len(parts) > 1:

@@ -75,6 +75,7 @@ def _whole(bundle: Bundle, max_batch: int, backend: str, precision: str) -> dict
         _port("output", "embeddings", "FP32", ["tokens", manifest.hidden_size]),
         _port("output", "tokens", "INT32", [1]),
         _port("output", "grid", "INT32", [2]),
+        *[_port("output", "tile_tokens", "INT32", [1])] * bool(manifest.geometry and manifest.geometry.has_views),
         *[_port("output", "deepstack", "FP32", [manifest.deepstack, "tokens", manifest.hidden_size])]
         * bool(manifest.deepstack),
         *["instance_group { kind: KIND_CPU }"] * (backend in BACKENDS and not BACKENDS[backend].needs_nvidia),

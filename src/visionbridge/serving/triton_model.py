@@ -10,7 +10,7 @@ import triton_python_backend_utils as triton
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime import Encoder, ImageFeatures
 from visionbridge.runtime.media.images import ImageSource
-from visionbridge.runtime.requests import ImageRequest
+from visionbridge.runtime.requests import ImageRequest, geometry_of
 from visionbridge.serving.messages import for_client, is_our_fault
 
 
@@ -29,8 +29,8 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         asked = list(map(self._images_of, requests))
         results = iter(self._encoder.run_each([found for found in asked if isinstance(found, list)]))
-        folder = self._encoder.bundle.folder
-        return [_response(next(results) if isinstance(found, list) else found, folder) for found in asked]
+        folder, views = self._encoder.bundle.folder, geometry_of(self._encoder.manifest).has_views
+        return [_response(next(results) if isinstance(found, list) else found, folder, views) for found in asked]
 
     def _images_of(self, request: Any) -> list[ImageRequest] | VisionBridgeError:
         def column(name: str) -> list[Any]:
@@ -53,7 +53,7 @@ class TritonPythonModel:
         return found
 
 
-def _response(result: list[ImageFeatures] | Exception, bundle: Path) -> Any:
+def _response(result: list[ImageFeatures] | Exception, bundle: Path, has_views: bool) -> Any:
     if not isinstance(result, list):
         code = triton.TritonError.INTERNAL if is_our_fault(result) else triton.TritonError.INVALID_ARG
         return triton.InferenceResponse(error=triton.TritonError(for_client(result, bundle), code))
@@ -62,6 +62,8 @@ def _response(result: list[ImageFeatures] | Exception, bundle: Path) -> Any:
         "tokens": np.array([[len(image.embeddings)] for image in result], np.int32),
         "grid": np.array([image.grid for image in result], np.int32),
     }
+    if has_views:
+        outputs["tile_tokens"] = np.array([[image.tile_tokens] for image in result], np.int32)
     if result[0].deepstack is not None:
         outputs["deepstack"] = _padded([image.deepstack for image in result])
     return triton.InferenceResponse([triton.Tensor(name, array) for name, array in outputs.items()])

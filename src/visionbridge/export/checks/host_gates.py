@@ -17,11 +17,12 @@ from visionbridge.export.processors.settings import using_processor
 from visionbridge.export.sources.base import TowerSource
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.synthetic import scene
-from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order
+from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order, joined_items
 from visionbridge.runtime.prompting.prompts import Prompt, Prompter, open_tokenizer
 from visionbridge.runtime.requests import Options
 
 _CONTEXT = 6  # tokens, on each side of a difference
+_VIEW_EDGES = [int(16 * 1.25**step) for step in range(24)]
 
 
 def host_gates(
@@ -35,7 +36,9 @@ def host_gates(
             shown.append([images[0], images[-1]])
         found = [text for group in shown if (text := _difference(source, manifest, folder, prompter, group))]
         gates.append(prompt_gate(found))
-    if source.reference.calls.tile_features is not None:
+    if source.geometry.has_views:
+        gates.append(_arrangement_of_views(source, manifest))
+    elif source.reference.calls.tile_features is not None:
         gates.append(_arrangement(source, manifest))
     return gates
 
@@ -53,7 +56,10 @@ def _difference(
     reference, marker = source.reference, manifest.text.image_marker * (manifest.text.layout.place != "front")
     text = "User: " + f"{marker}\nand " * (len(images) - 1) + f"{marker}what is this?"
     plans = [Options(accompanied=len(images) > 1).plan(manifest, *image.size) for image in images]
-    features = [ImageFeatures(np.empty((count_embeddings(manifest, plan), 0)), plan.grid) for plan in plans]
+    features = [
+        ImageFeatures(np.empty((count_embeddings(manifest, plan), 0)), plan.grid, tile_tokens=plan.tile_tokens)
+        for plan in plans
+    ]
     ours = prompter(text, features, "left", True)
     with using_processor():
         theirs = reference.calls.ask(reference.processor, text, images)
@@ -105,7 +111,19 @@ def _arrangement(source: TowerSource, manifest: Manifest) -> GateResult:
     """PyTorch's embeddings for each tile, as we order them, against its embeddings for the whole image."""
     reference, (width, height) = source.reference, source.geometry.tile
     image = scene(width * 3 // 2, height * 3 // 5, 0)  # few tiles, with padding to drop
-    embeddings = reference.embeddings(together(reference.items(image)))
+    return _arranged(reference, manifest, image, reference.embeddings(together(reference.items(image))))
+
+
+def _arrangement_of_views(source: TowerSource, manifest: Manifest) -> GateResult:
+    """The same, for about the smallest image that is cut into tiles, if any is."""
+    plans = {(2 * edge, edge): Options().plan(manifest, 2 * edge, edge) for edge in _VIEW_EDGES}
+    size = next((size for size, plan in plans.items() if plan.grid[0]), min(plans))
+    reference, image = source.reference, scene(*size, 0)
+    parts = [reference.embeddings(item) for item in reference.items(image)]
+    return _arranged(reference, manifest, image, joined_items(plans[size], parts))
+
+
+def _arranged(reference: Reference, manifest: Manifest, image: Image.Image, embeddings: np.ndarray) -> GateResult:
     ours = in_llm_order(manifest, Options().plan(manifest, *image.size), embeddings).embeddings
     gate = compare_embeddings([(ours, reference.image_embeddings(image))], "fp32")
     return msgspec.structs.replace(gate, gate=f"{gate.gate} (arrangement)")

@@ -63,8 +63,11 @@ def picture_of(item: Batch) -> np.ndarray:
 
 
 def centre_of(item: Batch, geometry: Geometry, rows: int, columns: int) -> Batch:
-    """At most this many merged patches from the middle of a picture, or of a pair. A tile is left whole."""
-    if grid_of(item) is None:
+    """At most this many merged patches from the middle of a picture, or of a pair.
+
+    A tile is left whole, and so is a picture for a tower that takes only certain sizes.
+    """
+    if grid_of(item) is None or not geometry.takes_any_grid:
         return item
     frames, height, width = frames_of(item), rows * geometry.tile[1], columns * geometry.tile[0]
     top, left = max(frames.shape[1] - height, 0) // 2, max(frames.shape[2] - width, 0) // 2

@@ -50,6 +50,8 @@ class Calls:
     """From one video's inputs and the video processor: its frames, `[frames, 3, height, width]`."""
     features: Callable[[PreTrainedModel, Inputs], Nested] = image_features
     """From the base model and the inputs: the embeddings."""
+    picture_inputs: Callable[[Tensor, BaseImageProcessor], Inputs] | None = None
+    """The inputs for one normalised picture, `[3, height, width]`, if the processor cannot be told not to resize it."""
     tile_features: Callable[[PreTrainedModel, Inputs], Nested] | None = None
     """The embeddings of one tile, if `features` takes only whole images. Their arrangement is then gated as well."""
     ask: Callable[[ProcessorMixin, str, list[Image.Image]], Inputs] = lambda processor, text, images: processor(
@@ -114,10 +116,13 @@ class Reference:
         return self.video_embeddings(inputs)
 
     def _item_inputs(self, item: Batch) -> Inputs:
+        normalization = Normalization.of(self.image_processor)
+        if self.calls.picture_inputs is not None:
+            picture = torch.from_numpy(picture_of(item) * normalization.scale + normalization.shift)
+            return self.calls.picture_inputs(picture.permute(2, 0, 1), self.image_processor)
         if self.geometry.is_native:
             whole = {"do_image_splitting": False} if hasattr(self.image_processor, "do_image_splitting") else {}
             return self.inputs([Image.fromarray(picture_of(item))], do_resize=False, **whole)
-        normalization = Normalization.of(self.image_processor)
         values = torch.from_numpy(item.items * normalization.scale + normalization.shift).permute(0, 3, 1, 2)
         return {"pixel_values": values.contiguous()} | {name: torch.tensor(t) for name, t in item.tables.items()}
 

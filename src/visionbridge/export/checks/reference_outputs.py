@@ -29,7 +29,7 @@ _PROBE_GRIDS = (9, 14), (2, 27), (3, 2)
 _EXTREME_PIXELS = 224
 # Batch and tokens. All differ from the traced shape.
 _PROJECTOR_SHAPES = (3, 1), (3, 7), (3, 197)
-TRACED_SIZES = {"batch": 2, "tokens": 11, "patches": 22, "windows": 3, "length": 5}
+TRACED_SIZES = {"batch": 2, "tokens": 11, "patches": 22, "windows": 3, "side": 5, "length": 5}
 Case = tuple[Batch, np.ndarray]
 """A batch of the graph's inputs, with PyTorch's embeddings."""
 
@@ -72,6 +72,8 @@ def _from_images(source: TowerSource) -> ReferenceOutputs:
 
     if geometry.is_native:
         pictures = [picture_of(centre_of(sampled[1], geometry, *grid)) for grid in _PROBE_GRIDS]
+        if not geometry.takes_any_grid:
+            pictures = list(map(picture_of, sampled[1::-1]))  # a tile, and a whole image
         batches = [grid_batch(geometry, np.stack([picture, 255 - picture[::-1]])) for picture in pictures]
         extremes = centre_of(sampled[1], geometry, *[_EXTREME_PIXELS // geometry.tile[0]] * 2)
         extremes = grid_batch(geometry, extreme_tiles(*picture_of(extremes).shape[1::-1]))

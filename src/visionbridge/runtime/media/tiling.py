@@ -38,9 +38,10 @@ def follow(plan: PreprocessingPlan, image: Any, tools: Tools, tiles: Array) -> N
         elif isinstance(step, Restart):
             image = given if step.box is None else tools.crop(given, step.box)
         else:
-            grid = tools.pixels(image).reshape(step.rows, height, step.columns, width * 3).swapaxes(1, 2)
-            tiles[done : done + step.rows * step.columns].reshape(grid.shape)[...] = grid
-            done += step.rows * step.columns
+            grid = tools.pixels(image).reshape(step.down, step.rows, height, step.across, step.columns, width * 3)
+            grid, count = grid.transpose(0, 3, 1, 4, 2, 5), step.down * step.across * step.rows * step.columns
+            tiles[done : done + count].reshape(grid.shape)[...] = grid
+            done += count
 
 
 def make_tiles(image: Image.Image, plan: PreprocessingPlan, threads: int | None = None) -> np.ndarray:

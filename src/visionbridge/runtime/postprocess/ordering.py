@@ -1,6 +1,7 @@
 """Puts the tower's output for an image's items into the order that the LLM reads. It serves numpy and CuPy alike."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,6 +17,8 @@ def newline_embeddings(manifest: Manifest) -> int:
 
 def count_embeddings(manifest: Manifest, plan: PreprocessingPlan, shape: tuple[int, int] | None = None) -> int:
     """How many the image gives the LLM. `shape` is the rows and columns that each item's are reduced to, if any."""
+    if plan.views:
+        return math.prod(shape) if shape else plan.tiles + newline_embeddings(manifest)
     if manifest.embeddings_per_item is None:
         return math.prod(shape or plan.grid)
     per_item = math.prod(shape) + newline_embeddings(manifest) if shape else manifest.embeddings_per_item
@@ -25,9 +28,16 @@ def count_embeddings(manifest: Manifest, plan: PreprocessingPlan, shape: tuple[i
     return per_item - 1 + rows * (columns + 1)
 
 
+def joined_items(plan: PreprocessingPlan, parts: Sequence[Array]) -> Array:
+    """The tower's outputs for one image as one array. Views differ in length, so they become one long item."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1 if plan.views else 0)
+
+
 def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> ImageFeatures:
-    """`output` is the tower's for one image, `[items, tokens, hidden]`."""
+    """`output` is the tower's for one image, `[items, tokens, hidden]`, as `joined_items` gives it."""
     hidden = output.shape[-1]
+    if plan.views:
+        return ImageFeatures(_ordered_views(manifest, plan, output[0]), plan.grid, tile_tokens=plan.tile_tokens)
     if manifest.deepstack:
         items = output.reshape(1 if plan.native else plan.tiles, 1 + manifest.deepstack, -1, hidden)
         layers = items.swapaxes(0, 1).reshape(1 + manifest.deepstack, -1, hidden)
@@ -44,6 +54,16 @@ def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> 
     grid = resampled(resampled(grid, 0, kept.shape[0]), 1, kept.shape[1])
     grid = np.concatenate([grid, np.broadcast_to(newline, (len(grid), 1, hidden))], axis=1)
     return ImageFeatures(np.concatenate([whole_image, grid.reshape(-1, hidden)]), plan.grid)
+
+
+def _ordered_views(manifest: Manifest, plan: PreprocessingPlan, embeddings: Array) -> Array:
+    """Where each view ends in the model's newline, the tiles' are dropped."""
+    newline, count = newline_embeddings(manifest), math.prod(plan.grid)
+    if not count or not (newline or plan.overview_first):
+        return embeddings
+    end, hidden = count * (plan.tile_tokens + newline), embeddings.shape[1]
+    tiles = embeddings[:end].reshape(count, -1, hidden)[:, : plan.tile_tokens].reshape(-1, hidden)
+    return np.concatenate([embeddings[end:], tiles] if plan.overview_first else [tiles, embeddings[end:]])
 
 
 def resampled(grid: Array, axis: int, length: int) -> Array:

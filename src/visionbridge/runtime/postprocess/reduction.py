@@ -7,7 +7,7 @@ import numpy as np
 
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.errors import BudgetError
-from visionbridge.geometry.plans import PreprocessingPlan
+from visionbridge.geometry.plans import Cut, PreprocessingPlan
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Array, ImageFeatures
 from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order, newline_embeddings, resampled
@@ -18,6 +18,8 @@ class Reduction:
     method: str
     shape: tuple[int, int]
     """The rows and columns of each item's embeddings afterwards. Selected embeddings make one row."""
+    views: tuple["Reduction", ...] = ()
+    """For views of different sizes, each one's own. `shape` is then one row of all that they keep."""
 
 
 def why_unsound(manifest: Manifest, method: str) -> str | None:
@@ -25,6 +27,8 @@ def why_unsound(manifest: Manifest, method: str) -> str | None:
     layout, count = manifest.text and manifest.text.layout, manifest.embeddings_per_item
     if not manifest.spatial:
         return "they are learned queries and not places in the image, and the LLM expects all of them"
+    if count is None and newline_embeddings(manifest):
+        return "each view's are read in an order of the model's own, up to its separator"
     if method == "select":
         broken = newline_embeddings(manifest) or (layout and layout.line_break)
         return "the LLM finds each one's place from the breaks between whole lines" if broken else None
@@ -41,6 +45,8 @@ def _side(manifest: Manifest) -> int:
 
 def plan_reduction(manifest: Manifest, plan: PreprocessingPlan, method: str, max_tokens: int) -> Reduction:
     """Keep as many embeddings as fit. Every tile keeps as many as the others, as the prompt's layout needs."""
+    if plan.views:
+        return _plan_views(manifest, plan, method, max_tokens)
     if method == "select":
         shapes = [(1, max(max_tokens // (1 if plan.native else plan.tiles), 1))]
     elif plan.native:
@@ -52,14 +58,48 @@ def plan_reduction(manifest: Manifest, plan: PreprocessingPlan, method: str, max
     for shape in shapes:
         if (count := count_embeddings(manifest, plan, shape)) <= max_tokens:
             return Reduction(method, shape)
-    raise BudgetError(
-        f"Its {plan.tiles} tiles need at least {count} tokens, and max_tokens is {max_tokens}. "
+    raise _too_few(plan.tiles, count, max_tokens)
+
+
+def _too_few(tiles: int, needed: int, max_tokens: int) -> BudgetError:
+    return BudgetError(
+        f"Its {tiles} tiles need at least {needed} tokens, and max_tokens is {max_tokens}. "
         "Raise it, or choose the reduction 'resize'."
     )
 
 
+def _plan_views(manifest: Manifest, plan: PreprocessingPlan, method: str, max_tokens: int) -> Reduction:
+    """Each view keeps one embedding, and a share of the rest in proportion to its size."""
+    if max_tokens < (count := len(plan.cuts)):
+        raise _too_few(count, count, max_tokens)
+    budgets = [1 + (max_tokens - count) * (cut.rows * cut.columns - 1) // (plan.tiles - count) for cut in plan.cuts]
+    views = tuple(
+        plan_reduction(manifest, _alone(plan, cut), method, budget)
+        for cut, budget in zip(plan.cuts, budgets, strict=True)
+    )
+    return Reduction(method, (1, sum(math.prod(view.shape) for view in views)), views)
+
+
+def _alone(plan: PreprocessingPlan, view: Cut) -> PreprocessingPlan:
+    return PreprocessingPlan(plan.tile, (view,), (view.rows, view.columns), native=True)
+
+
+def _reduce_views(
+    manifest: Manifest, plan: PreprocessingPlan, embeddings: Array, reduction: Reduction
+) -> ImageFeatures:
+    parts, start = [], 0
+    for cut, own in zip(plan.cuts, reduction.views, strict=True):
+        end = start + cut.rows * cut.columns
+        parts.append(reduce(manifest, _alone(plan, cut), embeddings[:, start:end], own).embeddings)
+        start = end
+    reduced = replace(plan, steps=tuple(Cut(*own.shape) for own in reduction.views))
+    return in_llm_order(manifest, reduced, np.concatenate(parts)[None])
+
+
 def reduce(manifest: Manifest, plan: PreprocessingPlan, embeddings: Array, reduction: Reduction) -> ImageFeatures:
     """As `in_llm_order`, with each item's embeddings reduced first."""
+    if plan.views:
+        return _reduce_views(manifest, plan, embeddings, reduction)
     hidden, layers = embeddings.shape[-1], 1 + manifest.deepstack
     embeddings = embeddings.reshape(len(embeddings) * layers, -1, hidden)
     if reduction.method == "select":

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -60,6 +60,14 @@ def image_text(text: Text, image: ImageFeatures) -> str:
     if layout.tile is None or not down:
         lines = [text.placeholder * across] * down if layout.line_break else [text.placeholder * count]
         return layout.single.replace("{rows}", layout.line_break.join(lines))
+    in_tile = in_overview = count // (down * across + 1)
+    if layout.uneven:
+        in_tile, in_overview = image.tile_tokens, count - down * across * image.tile_tokens
+        if in_tile < 1 or in_overview < 0:
+            raise VisionBridgeError(
+                f"This model's tiles differ in size from the whole image, and a tile_tokens of {in_tile} does not fit "
+                f"{count} embeddings in {down} x {across} tiles. Keep the one that `encode` gave."
+            )
     parts = [layout.grid_start]
     for row in range(down):
         tile = layout.tile.replace("{row}", str(row + 1))
@@ -67,8 +75,19 @@ def image_text(text: Text, image: ImageFeatures) -> str:
             tile.replace("{column}", str(column)).replace("{number}", str(row * across + column))
             for column in range(1, across + 1)
         )
-        parts += [layout.tile_separator.join(tiles), layout.row_end]
-    return "".join([*parts, layout.overview]).replace("{rows}", text.placeholder * (count // (down * across + 1)))
+        parts += [layout.row_separator if row else "", layout.tile_separator.join(tiles), layout.row_end]
+    grid = "".join(parts).replace("{rows}", text.placeholder * in_tile)
+    overview = layout.overview.replace("{rows}", text.placeholder * in_overview)
+    return overview + grid if layout.overview_first else grid + overview
+
+
+def _labelled_texts(text: Text, images: Sequence[ImageFeatures]) -> Iterator[str]:
+    """What replaces each marker of one prompt. Videos have no label, and are not counted."""
+    index = 0
+    for image in images:
+        is_image = image.timestamps is None
+        yield text.layout.label.replace("{index}", str(index)) * is_image + image_text(text, image)
+        index += is_image
 
 
 def _split_at_markers(how: Text, text: str) -> list[str]:
@@ -168,7 +187,7 @@ class Prompter:
         elif layout.spacing == "one_line":
             pieces = [piece.strip().replace("_", " ").replace("\n", " ") for piece in pieces]
         pieces[-1] = layout.after_images + pieces[-1] + layout.end
-        shown = [layout.start * add_special_tokens, *(image_text(self._text, image) for image in images)]
+        shown = [layout.start * add_special_tokens, *_labelled_texts(self._text, images)]
         text = "".join(image + piece for image, piece in zip(shown, pieces, strict=True))
         text = self._with_single_fences(text)
         if layout.spacing == "after_fence":

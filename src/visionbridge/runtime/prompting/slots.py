@@ -21,6 +21,7 @@ class Slot(NamedTuple):
     prompt: str | None
     times: tuple[float | None, ...] | None = None
     """A video's duration, rate and timestamps."""
+    tile_tokens: int = 0
 
     @classmethod
     def of(cls, image: ImageFeatures, layout: Layout) -> "Slot":
@@ -28,10 +29,11 @@ class Slot(NamedTuple):
         grid = (image.grid[0], image.grid[1]) if is_placed or layout.tile or layout.line_break else None
         kept = tuple(image.kept.tolist()) if is_placed and image.kept is not None else None
         times = None if image.timestamps is None else (image.duration, image.rate, *image.timestamps.tolist())
-        return cls(len(image.embeddings), grid, kept, image.prompt, times)
+        return cls(len(image.embeddings), grid, kept, image.prompt, times, image.tile_tokens if layout.uneven else 0)
 
     def __str__(self) -> str:
         grid = f" in a grid of {self.grid[0]} x {self.grid[1]}" if self.grid and self.grid[0] else ""
+        grid += f" tiles of {self.tile_tokens}" if self.tile_tokens else ""
         frames = "" if self.times is None else f" for the frames at {shortened(self.times[2:])} s"
         question = "" if self.prompt is None else f" for the question {shortened(self.prompt)}"
         return f"{self.tokens} {'selected ' * (self.kept is not None)}tokens{grid}{question}{frames}"

@@ -14,6 +14,7 @@ from visionbridge.bundle.batches import Batch, Shape, Shapes
 from visionbridge.bundle.manifest import Manifest, Profile
 from visionbridge.engines.profiles import largest_shapes
 from visionbridge.runtime.backends.gpu import DeviceArray
+from visionbridge.runtime.postprocess.ordering import newline_embeddings
 
 CAPTURE_LOCK = threading.RLock()
 """A device must not be synchronized while one of its streams is being captured in a graph."""
@@ -68,7 +69,7 @@ class TowerBuffers:
     def _named(self, shapes: Shapes) -> dict[str, Shape]:
         manifest, items = self._manifest, shapes.items
         tokens = dict(shapes.tables).get("cells", items[1:])[0]  # a pair of frames has two merged patches for each
-        count = (manifest.embeddings_per_item or tokens) * (1 + manifest.deepstack)
+        count = (manifest.embeddings_per_item or tokens + newline_embeddings(manifest)) * (1 + manifest.deepstack)
         embeddings = items[0], count, manifest.hidden_size
         return {self.input: items, **dict(shapes.tables), self.output: embeddings}
 
