@@ -115,7 +115,7 @@ void encode(const PreparedBatch& prepared, const Backend& backend, float* embedd
                                         : std::vector<Cut>(plan.tiles)) {
       // A pair of frames has twice the pixels of one picture, and as many embeddings.
       const int64_t tiles = cut.rows * cut.columns;
-      const int64_t places = tiles + manifest.geometry->newline_embeddings();
+      const int64_t places = manifest.geometry->embeddings(cut) + manifest.geometry->newline_embeddings();
       const int64_t count =
           (manifest.embeddings_per_item ? manifest.embeddings_per_item : places) * (1 + manifest.deepstack);
       groups[plan.native ? Grid{cut.rows, cut.columns, frames} : Grid{}].push_back(

@@ -60,10 +60,12 @@ PreprocessingPlan completed(const Manifest& manifest, Size image, const Make& ma
   if (plan.tiles > kMostTiledPixels / manifest.geometry->tile.area())
     fail(VB_BAD_IMAGE, "A ", image.width, " x ", image.height, " image makes ", plan.tiles,
          " tiles, which is too many.");
+  int64_t places = 0;
+  for (const Cut& cut : plan.cuts) places += manifest.geometry->embeddings(cut);
   if (plan.unpadding)
     plan.tokens = per_item - 1 + plan.unpadding->rows * (plan.unpadding->columns + 1);
   else if (per_item == kDynamic)
-    plan.tokens = plan.tiles + manifest.geometry->newline_embeddings();
+    plan.tokens = places + manifest.geometry->newline_embeddings();
   else
     plan.tokens = per_item * (plan.native ? int64_t(plan.cuts.size()) : plan.tiles);
   if (manifest.geometry->has_views() && plan.grid.rows) plan.tile_tokens = plan.cuts[0].rows * plan.cuts[0].columns;

@@ -42,6 +42,8 @@ class Rule {
   virtual std::vector<Tensor> graph_inputs() const = 0;
   // The values of those tables for a picture with this grid of merged patches.
   virtual std::vector<Table> tables(Cut /*grid*/) const { return {}; }
+  // How many embeddings a picture with this grid gives, unless the graph gives a fixed number.
+  virtual int64_t embeddings(Cut grid) const { return grid.rows * grid.columns; }
   // The steps for each frame of a clip that has this many.
   virtual PreprocessingPlan plan_frame(Size frame, int64_t /*frames*/) const { return plan(frame); }
   // True if an image of any size makes one tile or one picture, as a video's frame must.

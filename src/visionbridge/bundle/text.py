@@ -87,6 +87,8 @@ class VideoLayout(Record, frozen=True):
     positions_per_second: Annotated[float, Meta(gt=0, le=1000)] = 1
     chat_template: FileName | None = None
     """For messages that hold a video, if the usual template is not used for those."""
+    seconds_first: bool = False
+    """An item's time is rounded to float32 in seconds, and then scaled. Otherwise the step between items is scaled."""
 
     def check(self, text: "Text") -> None:
         """Raise ValueError if the fields cannot make a sound prompt beside those for images."""

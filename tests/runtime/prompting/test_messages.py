@@ -92,7 +92,7 @@ def test_the_ids_equal_the_processors(family):
 
     source = FULL.replace("IMAGE", encoder.text.image_marker)
     messages, encoder = conversation(image, {"by": "2×"}), with_template(family, FULL)  # noqa: RUF001
-    expected = family.processor.apply_chat_template(messages, source, TOOLS, numbered=True, **options)
+    expected = family.processor.apply_chat_template(messages, source, tools=TOOLS, numbered=True, **options)
     for form in messages, conversation(image_url, '{"by": "2×"}'):  # noqa: RUF001
         prompt, features = encoder.encode_messages(form, tools=TOOLS, variables={"numbered": True})
         assert prompt.input_ids.tolist() == np.asarray(expected).tolist() and len(features) == 3

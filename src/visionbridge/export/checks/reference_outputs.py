@@ -29,7 +29,7 @@ _PROBE_GRIDS = (9, 14), (2, 27), (3, 2)
 _EXTREME_PIXELS = 224
 # Batch and tokens. All differ from the traced shape.
 _PROJECTOR_SHAPES = (3, 1), (3, 7), (3, 197)
-TRACED_SIZES = {"batch": 2, "tokens": 11, "patches": 22, "windows": 3, "side": 5, "length": 5}
+TRACED_SIZES = {"batch": 2, "tokens": 11, "patches": 22, "windows": 3, "groups": 6, "side": 5, "length": 5}
 Case = tuple[Batch, np.ndarray]
 """A batch of the graph's inputs, with PyTorch's embeddings."""
 

@@ -170,7 +170,7 @@ class Prompter:
                 raise VisionBridgeError(f"Marker {index} is for {kind}s, and was given the other kind of embeddings.")
         if add_special_tokens is None:
             add_special_tokens = lacks_first_token(self._text, text)
-        if self._text.marker and self._text.placeholder in text:
+        if self._text.marker and any(self._text.placeholder in piece for piece in pieces):
             raise VisionBridgeError(f"Write {self._text.marker} for an image, not {self._text.placeholder}.")
         for image in images:
             if image.prompt is not None and _question(image.prompt, self._text) != _question(text, self._text):

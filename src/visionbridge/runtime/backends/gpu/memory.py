@@ -68,7 +68,9 @@ class TowerBuffers:
 
     def _named(self, shapes: Shapes) -> dict[str, Shape]:
         manifest, items = self._manifest, shapes.items
-        tokens = dict(shapes.tables).get("cells", items[1:])[0]  # a pair of frames has two merged patches for each
+        # The pixels of a pair of frames, or of patches that the tower merges, are longer than the output.
+        tables = dict(shapes.tables)
+        tokens = tables.get("groups", tables.get("cells", items[1:]))[0]
         count = (manifest.embeddings_per_item or tokens + newline_embeddings(manifest)) * (1 + manifest.deepstack)
         embeddings = items[0], count, manifest.hidden_size
         return {self.input: items, **dict(shapes.tables), self.output: embeddings}
