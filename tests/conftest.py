@@ -91,7 +91,8 @@ def exported(shared, calibration):
     """A tiny model by name, saved and exported once. Tests must not change it."""
 
     @cache
-    def make(name, precision="fp16,bf16,int8,fp8"):
+    def make(name, precision=None):
+        precision = precision or "fp16,bf16,int8" + ",fp8" * ("fp8" not in RECIPES[name].lacks)
         folder, (model, processor) = shared / f"{name}-{precision}", MODELS[name]()
         with FileLock(f"{folder}.lock"):
             if not (folder / "bundle").exists():

@@ -47,7 +47,8 @@ class Recipe:
     """How the real checkpoint is stored."""
     video: bool = False
     lacks: tuple[str, ...] = ()
-    """`generation` or `blocks`. A test of `family` that is marked as needing one of these is not collected for it."""
+    """`generation` or `blocks`. A test of `family` that is marked as needing one of these is not collected for it.
+    Or `fp8`, which export is right to refuse for this model, and which is then not asked for."""
 
 
 @dataclass(frozen=True)
