@@ -7,6 +7,7 @@
 #include "geometry/closest_scale.hpp"
 #include "geometry/filled.hpp"
 #include "geometry/fixed_size.hpp"
+#include "geometry/padded.hpp"
 #include "geometry/quarters.hpp"
 #include "geometry/slices.hpp"
 #include "geometry/tiles.hpp"
@@ -30,6 +31,7 @@ constexpr struct {
     {"closest_ratio", make<ClosestRatio>},
     {"filled", make<Filled>},
     {"fixed", make<FixedSize>},
+    {"padded", make<Padded>},
     {"quarters", make<Quarters>},
     {"tiles", make<Tiles>},
     {"closest_scale", make<ClosestScale>},

@@ -16,6 +16,7 @@ from visionbridge.geometry.closest_ratio import ClosestRatio
 from visionbridge.geometry.closest_scale import ClosestScale
 from visionbridge.geometry.filled import Filled
 from visionbridge.geometry.fixed_size import FixedSize
+from visionbridge.geometry.padded import Padded
 from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.geometry.quarters import Quarters
 from visionbridge.geometry.rule import Rule
@@ -31,6 +32,7 @@ Geometry = (
     | BestFit
     | Area
     | Box
+    | Padded
     | Filled
     | Quarters
     | Adaptive

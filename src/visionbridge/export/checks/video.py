@@ -19,7 +19,7 @@ from visionbridge.export.checks.items import grid_batch
 from visionbridge.export.checks.reference import Inputs, Reference
 from visionbridge.export.checks.reference_outputs import Case
 from visionbridge.export.processors.settings import using_processor
-from visionbridge.geometry.plans import Cut, PreprocessingPlan
+from visionbridge.geometry.plans import Cut, Pad, PreprocessingPlan, Resize
 from visionbridge.runtime.backends.base import Backend, NotFiniteError
 from visionbridge.runtime.batching import BatchKey
 from visionbridge.runtime.cache import FeatureCache
@@ -141,7 +141,11 @@ def _sized(reference: Reference, request: VideoRequest, decoded: np.ndarray, amo
         empty = torch.empty(max(among, rule.frames_in_item), *video.shape[1:], dtype=torch.uint8, device="meta")
         inputs = videos(videos=[empty], do_sample_frames=False, return_tensors="pt", **settings)
         shape = list(reference.calls.frames(inputs, videos).shape[-2:])
-    resized = functional.resize(video, shape, pil_torch_interpolation_mapping[videos.resample])
+    inner = shape
+    if isinstance(first := plan.steps[0], Resize) and any(isinstance(step, Pad) for step in plan.steps):
+        inner = [first.y.kept, first.x.kept]  # The processor pads on the right and below.
+    resized = functional.resize(video, inner, pil_torch_interpolation_mapping[videos.resample])
+    resized = functional.pad(resized, [0, 0, shape[1] - inner[1], shape[0] - inner[0]])
     return resized, settings | {"do_resize": False}
 
 
