@@ -1,5 +1,6 @@
 """What the GLM-4V line has beyond the conformance tests: its other model types, and its ways of choosing frames."""
 
+import clips
 import numpy as np
 import pytest
 import transformers
@@ -12,6 +13,7 @@ from visionbridge import Encoder, VisionBridgeError
 from visionbridge.export import export_model
 from visionbridge.export.families import glm4v
 from visionbridge.integrations import transformers as integration
+from visionbridge.parity import verify
 from visionbridge.runtime.media.video.sampling import frame_count, frame_indices
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
@@ -66,3 +68,10 @@ def test_a_callers_rate_or_count_is_spread_evenly(fps, frames, expected):
 def test_a_sampling_that_cannot_be_followed_is_refused(settings, cause):
     with pytest.raises(VisionBridgeError, match=cause):
         glm4v.sampling(transformers.Glm4vVideoProcessor(**settings))
+
+
+def test_verify_pads_an_excerpt_of_a_long_clip_as_the_whole_clip_is_padded(exported, tmp_path):
+    (tmp_path / "clip.mp4").write_bytes(clips.clip(frames=clips.moving(55, (300, 170)), fps=10))
+    report = verify(exported("glm-5").bundle, [tmp_path / "clip.mp4"], "cpu", "fp32")
+    report.check()
+    assert "pixels (video)" in {gate.gate for gate in report.variants[0].gates}

@@ -17,7 +17,7 @@ from visionbridge.export.families import qwen2_vl
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings, size_of, unsupported
 from visionbridge.export.processors.video import VideoSupport, layout_of, video_processor
-from visionbridge.geometry import Area
+from visionbridge.geometry import Area, Padded
 
 
 def _block(own: Any) -> merged_patches.RotaryBlock:
@@ -29,7 +29,7 @@ def _block(own: Any) -> merged_patches.RotaryBlock:
 
 
 class Body(nn.Module):
-    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
+    def __init__(self, model: PreTrainedModel, geometry: Area | Padded) -> None:
         super().__init__()
         vision = model.visual
         self.merge, self.rotary = vision.spatial_merge_size, merged_patches.rotary_module(vision)
