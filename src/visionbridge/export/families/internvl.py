@@ -1,6 +1,7 @@
-"""InternVL: tiles in the nearest proportions, a pixel shuffle and an MLP."""
+"""InternVL and Qianfan-OCR: tiles in the nearest proportions, a pixel shuffle and an MLP."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
@@ -18,8 +19,9 @@ class Body(nn.Module):
     def __init__(self, model: PreTrainedModel, geometry: ClosestRatio) -> None:
         super().__init__()
         config, vision = model.config, model.vision_tower
-        (depth,) = state_indices(config.vision_feature_layer, len(vision.encoder.layer))
-        self.embeddings, self.layers = vision.embeddings, vision.encoder.layer[:depth]
+        layers = vision.encoder.layer if hasattr(vision, "encoder") else vision.layers
+        (depth,) = state_indices(config.vision_feature_layer, len(layers))
+        self.embeddings, self.layers = vision.embeddings, layers[:depth]
         self.norm = vision.layernorm if config.vision_feature_layer == -1 else nn.Identity()
         self.first_token = 1 if config.vision_feature_select_strategy == "default" else 0
         self.shuffle, self.ratio = model.pixel_shuffle, config.downsample_ratio
@@ -61,4 +63,11 @@ FAMILY = Family(
     video=video,
     processor_defaults=lambda config: {"image_seq_length": config.image_seq_length},
     settings=lambda processor: {"crop_to_patches": True},
+)
+QIANFAN_FAMILY = replace(
+    FAMILY,
+    model_types=("qianfan_ocr",),
+    encoders=("qianfan_ocr_vision",),
+    marker=lambda processor: str(processor.image_placeholder_token),
+    video=None,
 )

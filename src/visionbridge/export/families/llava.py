@@ -1,4 +1,4 @@
-"""LLaVA: chosen layers of a CLIP or SigLIP encoder, through an MLP."""
+"""LLaVA and VipLLaVA: chosen layers of a CLIP or SigLIP encoder, through an MLP."""
 
 from typing import Any
 
@@ -12,11 +12,19 @@ from visionbridge.export.processors import fixed_size
 from visionbridge.geometry import Geometry
 
 
+def _strategy(config: PreTrainedConfig) -> str:
+    """VipLLaVA always drops the first token, whatever its config says."""
+    return "default" if config.model_type == "vipllava" else str(config.vision_feature_select_strategy)
+
+
 class Body(nn.Module):
     def __init__(self, model: PreTrainedModel, geometry: Geometry) -> None:
         super().__init__()
-        self.encoder = Layers(model.vision_tower, model.config.vision_feature_layer)
-        self.first_token = 1 if model.config.vision_feature_select_strategy == "default" else 0
+        config = model.config
+        # VipLLaVA's setting has the plural name in some releases of transformers, and both in the others.
+        chosen = config.vision_feature_layers if config.model_type == "vipllava" else config.vision_feature_layer
+        self.encoder = Layers(model.vision_tower, chosen)
+        self.first_token = 1 if _strategy(config) == "default" else 0
         self.projector = model.multi_modal_projector
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -26,13 +34,13 @@ class Body(nn.Module):
 def processor_defaults(config: PreTrainedConfig) -> dict[str, Any]:
     return {
         "patch_size": config.vision_config.patch_size,
-        "vision_feature_select_strategy": config.vision_feature_select_strategy,
+        "vision_feature_select_strategy": _strategy(config),
         "num_additional_image_tokens": int(config.vision_config.model_type == "clip_vision_model"),
     }
 
 
 FAMILY = Family(
-    model_types=("llava",),
+    model_types=("llava", "vipllava"),
     encoders=ENCODERS,
     tower_modules=("vision_tower", "multi_modal_projector"),
     geometry=lambda processor, config: fixed_size(processor.image_processor),

@@ -1,5 +1,6 @@
-"""Mistral 3, and Pixtral in LLaVA's class: rotary attention over a whole picture, with a break after each line."""
+"""Mistral 3, Mistral Large 4 and Pixtral: rotary attention over a whole picture, with a break after each line."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +23,9 @@ def _block(own: Any) -> merged_patches.RotaryBlock:
 
 
 class MergingProjector(nn.Module):
-    def __init__(self, own: Any, merge: int) -> None:
+    def __init__(self, own: Any) -> None:
         super().__init__()
+        merge = own.patch_merger.spatial_merge_size
         self.stands_for, self.patches, self.norm = [own], merge**2, own.norm
         # Its weights read each channel's patches side by side, and we have each patch's channels side by side.
         weight = own.patch_merger.merging_layer.weight.unflatten(1, (-1, merge**2)).transpose(1, 2).flatten(1)
@@ -34,24 +36,24 @@ class MergingProjector(nn.Module):
 
 
 class Body(nn.Module):
-    def __init__(self, model: PreTrainedModel, geometry: Box) -> None:
+    def __init__(self, vision: PreTrainedModel, projector: Any, chosen: int | Sequence[int], geometry: Box) -> None:
         super().__init__()
-        vision, projector = model.vision_tower, model.multi_modal_projector
         self.merge = geometry.tile[0] // vision.patch_size
-        self.chosen = state_indices(model.config.vision_feature_layer, len(vision.transformer.layers))
+        self.chosen = state_indices(chosen, len(vision.transformer.layers))
         self.patches = merged_patches.PatchEmbedding(vision.patch_conv, vision.patch_conv, geometry.tile[0])
         self.norm, self.rotary = vision.ln_pre, merged_patches.rotary_module(vision)
         self.blocks = nn.ModuleList(map(_block, vision.transformer.layers[: max(self.chosen)]))
-        self.projector = MergingProjector(projector, self.merge) if hasattr(projector, "patch_merger") else projector
+        self.projector = MergingProjector(projector) if hasattr(projector, "patch_merger") else projector
 
-    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, positions: Tensor, groups: Tensor | None = None) -> Tensor:
         states = [self.norm(self.patches(pixels))]
         rotary = merged_patches.rotary_tables(
             self.rotary, states[0], merged_patches.patch_positions(positions, self.merge)
         )
         for block in self.blocks:
             states.append(block(states[-1], *rotary))
-        return self.projector(torch.cat([states[index] for index in self.chosen], dim=-1))
+        hidden = torch.cat([states[index] for index in self.chosen], dim=-1)
+        return self.projector(hidden if groups is None else hidden.index_select(1, groups.flatten()))
 
 
 def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Box:
@@ -79,12 +81,14 @@ def features(model: PreTrainedModel, inputs: Inputs) -> Nested:
 
 
 FAMILY = Family(
-    model_types=("mistral3",),
+    model_types=("mistral3", "mistral_large4"),
     encoders=("pixtral",),
     tower_modules=("vision_tower", "multi_modal_projector"),
     geometry=geometry,
     layout=lambda processor, _: Layout("{rows}" + processor.image_end_token, line_break=processor.image_break_token),
-    body=Body,
+    body=lambda model, rule: Body(
+        model.vision_tower, model.multi_modal_projector, model.config.vision_feature_layer, rule
+    ),
     processor_defaults=lambda config: {
         "patch_size": config.vision_config.patch_size,
         "spatial_merge_size": getattr(config, "spatial_merge_size", 1),

@@ -26,7 +26,7 @@ class Merger(nn.Module):
         super().__init__()
         self.stands_for, self.patches = [own], patches
         self.norm, *layers = own.children()
-        self.mlp = nn.Sequential(*layers)
+        self.mlp = nn.Sequential(*(layers[0] if isinstance(layers[0], nn.ModuleList) else layers))
         self.norm_first = not getattr(own, "use_postshuffle_norm", False)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -37,7 +37,10 @@ class Merger(nn.Module):
 
 def _block(own: Any) -> merged_patches.RotaryBlock:
     attention = own.attn
-    qkv = map(merged_patches.linear, attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3))
+    if hasattr(attention, "qkv"):
+        qkv = list(map(merged_patches.linear, attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3)))
+    else:
+        qkv = [attention.q, attention.k, attention.v]
     return merged_patches.RotaryBlock(own, (own.norm1, own.norm2), (*qkv, attention.proj), own.mlp, attention.num_heads)
 
 

@@ -1,4 +1,4 @@
-"""Qwen3.5: Qwen2-VL, with a learned table of positions that is stretched over the picture."""
+"""Qwen3.5 and Qwen4: Qwen2-VL, with a learned table of positions that is stretched over the picture."""
 
 from dataclasses import replace
 
@@ -30,4 +30,4 @@ class Body(qwen2_vl.Body):
         return hidden + total.to(hidden.dtype), rotary  # type: ignore[union-attr]
 
 
-FAMILY = replace(qwen2_vl.FAMILY, model_types=("qwen3_5", "qwen3_5_moe"), body=Body)
+FAMILY = replace(qwen2_vl.FAMILY, model_types=("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), body=Body)

@@ -1,4 +1,4 @@
-"""Qwen3-VL: Qwen3.5's tower, with DeepStack embeddings from some of its blocks for the LLM's first layers."""
+"""Qwen3-VL and Cosmos3-Omni: Qwen3.5's tower, with DeepStack embeddings from some blocks for the LLM's first layers."""
 
 from dataclasses import replace
 
@@ -29,4 +29,6 @@ def deepstack(config: PreTrainedConfig) -> int:
     return len(set(config.vision_config.deepstack_visual_indexes) & set(range(config.vision_config.depth)))
 
 
-FAMILY = replace(qwen2_vl.FAMILY, model_types=("qwen3_vl", "qwen3_vl_moe"), body=Body, deepstack=deepstack)
+FAMILY = replace(
+    qwen2_vl.FAMILY, model_types=("qwen3_vl", "qwen3_vl_moe", "cosmos3_omni"), body=Body, deepstack=deepstack
+)
