@@ -129,6 +129,21 @@ def holding_a_huge_image():
     return pdf(page(), page("/B Do", resources="/XObject << /B 4 0 R >>"), objects=[image, group])
 
 
+def with_a_scan(data, codec):
+    kind = f"/Subtype /Image /Width 300 /Height 300 /ColorSpace /DeviceRGB /BitsPerComponent 8 /Filter /{codec}"
+    scan = page("144 0 0 72 0 0 cm /A Do", resources="/XObject << /A 3 0 R >>")
+    return pdf(page(), scan, objects=[stream(data, kind)])
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK"])
+def test_scans_in_each_codec(mode):
+    """Pillow stores these as fax, JPEG, hexadecimal and JPEG 2000 images."""
+    scan = Image.new("RGB", (300, 300), "white")
+    scan.paste(0, (0, 0, 150, 150))
+    (image,) = load_pages(encoded(scan.convert(mode), "PDF"))
+    assert [min(corner) > 200 for corner in corners(image)] == [False, True, True, True]
+
+
 def with_last_link(file, offset):
     """A TIFF whose last directory says that another follows at `offset`."""
     with Image.open(io.BytesIO(file)) as image:
@@ -176,8 +191,12 @@ def test_a_giant_page_that_is_not_chosen_does_no_harm():
 
 @pytest.mark.parametrize(
     ("file", "cause"),
-    [(holding_a_huge_image(), "20000 x 20000 pixels"), (tiff(*PAGES[:2])[:-500], "truncated")],
-    ids=["pdf", "tiff"],
+    [
+        (holding_a_huge_image(), "20000 x 20000 pixels"),
+        (with_a_scan(bytes(900), "DCTDecode"), "300 x 300 pixels that is damaged"),
+        (tiff(*PAGES[:2])[:-500], "truncated"),
+    ],
+    ids=["huge", "damaged", "tiff"],
 )
 def test_a_fault_within_a_page_is_raised_when_it_is_reached(file, cause):
     next(pages := load_pages(file))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from visionbridge.errors import VisionBridgeError
 from visionbridge.progress import log
@@ -128,6 +128,8 @@ def at_frame(file: IO[bytes] | Image.Image, frame: int) -> Image.Image:
         with allowing(MAX_PIXELS):
             header = file if isinstance(file, Image.Image) else Image.open(file, formats=["TIFF"])
             header.seek(frame)
+    except UnidentifiedImageError as error:
+        raise ValueError("it is a TIFF whose header is damaged, or whose kind of pixels is not supported") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ValueError(f"it has far too many pixels, and the limit is {MAX_PIXELS // 10**6} megapixels") from error
     return bounded(header)

@@ -9,8 +9,9 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,8 @@ from visionbridge.runtime.media.pixel_limit import MAX_PIXELS
 HEAD_BYTES = 1024
 POINTS_PER_INCH = 72
 _TAIL_BYTES = 2**20
+# A small image may be inline, with a colour space that PDFium finds only as it draws.
+_SMALLEST_CHECKED = 256 * 256
 _WHITE = 0xFFFFFFFF
 
 _lock = threading.Lock()
@@ -80,7 +83,7 @@ class Pdf:
             stack.callback(pdfium.FPDF_ClosePage, page)
             pdfium.FORM_OnAfterLoadPage(page, form)
             stack.callback(pdfium.FORM_OnBeforeClosePage, page, form)
-            self._check_images([pdfium.FPDFPage_GetObject(page, i) for i in range(pdfium.FPDFPage_CountObjects(page))])
+            self._check_images(page)
             if not (bitmap := pdfium.FPDFBitmap_CreateEx(width, height, pdfium.FPDFBitmap_BGRx, pixels, 4 * width)):
                 raise ValueError(f"PDFium cannot draw {width} x {height} pixels. Lower the dpi")
             stack.callback(pdfium.FPDFBitmap_Destroy, bitmap)
@@ -89,20 +92,28 @@ class Pdf:
             pdfium.FPDF_FFLDraw(form, bitmap, page, 0, 0, width, height, 0, pdfium.FPDF_ANNOT)
         return Image.frombytes("RGB", size, memoryview(pixels).cast("B"), "raw", "BGRX")
 
-    def _check_images(self, objects: Sequence[Any]) -> None:
-        """A small page may hold a huge image, which PDFium would decode whole or else leave out."""
-        pdfium, width, height = self._pdfium, ctypes.c_uint(), ctypes.c_uint()
+    def _images(self, objects: Iterable[Any]) -> Iterator[Any]:
+        pdfium = self._pdfium
         for one in objects:
             if (kind := pdfium.FPDFPageObj_GetType(one)) == pdfium.FPDF_PAGEOBJ_FORM:
                 count = pdfium.FPDFFormObj_CountObjects(one)
-                self._check_images([pdfium.FPDFFormObj_GetObject(one, i) for i in range(count)])
+                yield from self._images(map(partial(pdfium.FPDFFormObj_GetObject, one), range(count)))
             elif kind == pdfium.FPDF_PAGEOBJ_IMAGE:
-                pdfium.FPDFImageObj_GetImagePixelSize(one, width, height)
-                if width.value * height.value > MAX_PIXELS:
-                    raise ValueError(
-                        f"it holds an image of {width.value} x {height.value} pixels, and the limit is "
-                        f"{MAX_PIXELS // 10**6} megapixels"
-                    )
+                yield one
+
+    def _check_images(self, page: Any) -> None:
+        """PDFium leaves out an image that it cannot decode, so a damaged scan would be a blank page."""
+        pdfium, width, height = self._pdfium, ctypes.c_uint(), ctypes.c_uint()
+        objects = map(partial(pdfium.FPDFPage_GetObject, page), range(pdfium.FPDFPage_CountObjects(page)))
+        for image in self._images(objects):
+            pdfium.FPDFImageObj_GetImagePixelSize(image, width, height)
+            pixels, held = width.value * height.value, f"it holds an image of {width.value} x {height.value} pixels"
+            if pixels > MAX_PIXELS:
+                raise ValueError(f"{held}, and the limit is {MAX_PIXELS // 10**6} megapixels")
+            if pixels >= _SMALLEST_CHECKED:
+                pdfium.FPDFImageObj_GetImageMetadata(image, page, found := pdfium.FPDF_IMAGEOBJ_METADATA())
+                if not found.bits_per_pixel:
+                    raise ValueError(f"{held} that is damaged")
 
 
 @contextmanager
