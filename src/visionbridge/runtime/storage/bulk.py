@@ -14,7 +14,7 @@ from visionbridge.runtime.encoder import Encoder
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.pages import Page
 from visionbridge.runtime.media.video.clips import with_frames
-from visionbridge.runtime.requests import ImageRequest, Options
+from visionbridge.runtime.requests import ImageRequest, Options, geometry_of
 from visionbridge.runtime.storage.dtypes import Dtype
 from visionbridge.runtime.storage.files import FeatureWriter, holds_features
 from visionbridge.runtime.video_requests import Request, read_request
@@ -66,6 +66,7 @@ def encode_to_file(
         parts = (
             1 + bool(encoder.manifest.deepstack) + (options.reduction == "select") + 2 * bool(encoder.manifest.video)
         )
+        parts += geometry_of(encoder.manifest).has_views
         writer = FeatureWriter(stream, paths, parts, metadata, dtype)
         for name, result in _encoded(encoder, paths, options, frames or {}):
             if isinstance(result, ImageFeatures):

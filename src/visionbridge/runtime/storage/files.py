@@ -21,6 +21,8 @@ def _tensors(name: str, image: ImageFeatures) -> Iterator[tuple[str, np.ndarray]
     yield name, image.embeddings
     if image.timestamps is not None:
         yield f"{name}/timing", np.array([image.duration, image.rate], np.float64)
+    if image.tile_tokens:
+        yield f"{name}/tile_tokens", np.array([image.tile_tokens], np.int64)
     for part in "deepstack", "kept", "timestamps":
         if (tensor := getattr(image, part)) is not None:
             yield f"{name}/{part}", tensor
@@ -124,6 +126,7 @@ def load_features(source: PathLike | bytes) -> dict[str, ImageFeatures]:
                 metadata.get("tower"),
                 tensors.get(f"{name}/timestamps"),
                 *np.ravel(tensors.get(f"{name}/timing", ())).tolist(),
+                tile_tokens=int(tensors.get(f"{name}/tile_tokens", [0])[0]),
             )
             for name, (down, across) in json.loads(metadata["grids"]).items()
         }
