@@ -108,7 +108,7 @@ def _computing(name):
     return compute
 
 
-for _name in "ravel", "reshape", "swapaxes", "view":
+for _name in "ravel", "reshape", "swapaxes", "transpose", "view":
     setattr(ndarray, _name, _viewing(_name))
 for _name in "all", "max", "mean", "sum", "__add__", "__eq__", "__mul__", "__sub__":
     setattr(ndarray, _name, _computing(_name))
