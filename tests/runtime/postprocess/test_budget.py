@@ -16,7 +16,7 @@ from visionbridge.integrations import transformers as integration
 from visionbridge.runtime.postprocess.reduction import _most_different
 
 (PHOTO,) = pictures((200, 150))
-UNORDERED = {"blip-2", "instructblip", "idefics2", "idefics"}
+UNORDERED = {"blip-2", "instructblip", "idefics2", "idefics", "deepseek_ocr2"}
 
 
 @cache
