@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -19,6 +19,9 @@ from visionbridge.bundle.writing import write_file
 from visionbridge.checkpoints.model_types import corrected_settings
 from visionbridge.environment import cache_dir
 from visionbridge.errors import NoSourceError, VisionBridgeError, summary
+
+if TYPE_CHECKING:
+    from visionbridge.checkpoints.tensors import Place
 
 ADAPTER_CONFIG = "adapter_config.json"
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"
@@ -134,6 +137,10 @@ class Checkpoint:
             with self.reading("config.json"):
                 return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
         return self.load(AutoConfig, "config.json")
+
+    def places(self, stored: dict[str, "Place"]) -> dict[str, "Place"]:
+        """The model's tensors under names that transformers takes, from those in its files."""
+        return stored
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:

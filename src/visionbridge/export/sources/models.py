@@ -13,6 +13,7 @@ from visionbridge.bundle.folder import Bundle, PathLike
 from visionbridge.bundle.manifest import Origin, Source
 from visionbridge.checkpoints.adapters import Adapter
 from visionbridge.checkpoints.locating import ADAPTER_CONFIG, Checkpoint
+from visionbridge.checkpoints.originals import Original, converted
 from visionbridge.checkpoints.partial_loading import copy_tower, load_tower, refuse_missing
 from visionbridge.checkpoints.tensors import weights_file
 from visionbridge.errors import NoSourceError, VisionBridgeError
@@ -119,19 +120,15 @@ def load_model_source(
         raise VisionBridgeError(f"A {type(model).__name__} is not a transformers model. Use `export_modules` for it.")
     if hasattr(model, "peft_config"):
         raise VisionBridgeError("This model has PEFT layers in it. Pass merge_and_unload()'s result, or use `adapter`.")
-    if stored and "mm_vision_tower" in (saved := model.settings()) and "vision_config" not in saved:
-        raise VisionBridgeError(
-            f"{model.location} was saved by LLaVA's own code, whose models transformers cannot load. Use its "
-            "conversion to transformers, or name its parts with --encoder, --projector and --llm."
-        )
     model = getattr(model, "thinker", model)  # the part of a loaded Qwen Omni model that reads images
     if stored and adapter is None and model.file(ADAPTER_CONFIG):
         adapter = model
+    model = converted(model) if stored else model
     model_type = model.model_type() if stored else model.config.model_type
     find_family(model_type)  # before the config is built, which for an unknown model may need its own code
     config = model.config() if stored else model.config
     family = find_family(model_type, getattr(getattr(config, "vision_config", None), "model_type", None))
-    given = {"adapter": adapter, "processor": processor}
+    given = {"adapter": adapter, "processor": processor, **(model.parts if isinstance(model, Original) else {})}
     added = {role: part.origin for role, part in given.items() if isinstance(part, Checkpoint)}
     with task("Loading the tower"):
         processor = with_overrides(_processor(model, config, family, processor, adapter), overrides)
@@ -207,6 +204,13 @@ def _processor(
                 f"A {type(given).__name__} lacks an image processor or a tokenizer. Pass the whole processor."
             )
         return given
+    if isinstance(model, Original):
+        if given is not None:
+            raise VisionBridgeError(
+                f"{model.location} is in its authors' layout, where config.json says how images are prepared, so it "
+                "cannot borrow a processor. Change a setting with --processor."
+            )
+        return model.processor(adapter)
     if not isinstance(model, Checkpoint):
         model = Checkpoint.find(model.name_or_path) if model.name_or_path and given is None else None
     return load_processor(config, family.processor_defaults(config), model, adapter, given)
@@ -242,12 +246,20 @@ def load_source(
     if not provenance.tower_modules:
         raise NoSourceError(f"The bundle came from the modules {provenance.name}, which only Python can be given.")
     if model is None or isinstance(model, str | os.PathLike):
-        model = Checkpoint.of(bundle, model, "--model", trust_remote_code)
+        model = converted(Checkpoint.of(bundle, model, "--model", trust_remote_code), _encoder_of(bundle, given))
     if isinstance(processor, str | os.PathLike) or (processor is None and "processor" in {*provenance.parts, *given}):
         borrowed = processor or given.get("processor")
         processor = Checkpoint.of(bundle, borrowed, "--processor-from", trust_remote_code, "processor")
     adapter, video = Checkpoint.adapter_of(bundle, given.get("adapter")), bundle.manifest.video is not None
     return load_model_source(model, processor, provenance.processor_overrides, adapter, video)
+
+
+def _encoder_of(bundle: Bundle, given: Mapping[str, PathLike]) -> Checkpoint | None:
+    """A separate encoder that was named, or that the bundle has the commit of. A folder is found by the config."""
+    origin = bundle.manifest.source.parts.get("encoder")
+    if origin is None or not (origin.kind == "hub" or "encoder" in given):
+        return None
+    return Checkpoint.of(bundle, given.get("encoder"), "--encoder", part="encoder")
 
 
 def load_tower_module(
