@@ -109,7 +109,7 @@ def run_suite(
         if encoder.precision != first.precision and times[label(first)] < times[label(encoder)] * _FASTER:
             results.notes.append(f"On {encoder.backend}, {encoder.precision} is no faster than {first.precision} here.")
     if names:
-        results.sections += [_resizing(first, source), _startup(first, model, device, rounds)]
+        results.sections += filter(None, [_resizing(first, source), _startup(first, model, device, rounds)])
     accurate = {entry.name: entry.timing.median for entry in results.sections[0].entries if entry.is_accurate}
     results.notes.append(recommendation(encoders, accurate))
     return results
@@ -202,10 +202,13 @@ def _resizing(encoder: Encoder, source: "TowerSource") -> Section:
     return Section("Resizing and tiling a 12-megapixel photo on the CPU", entries)
 
 
-def _startup(encoder: Encoder, model: str | None, device: int, rounds: int) -> Section:
+def _startup(encoder: Encoder, model: str | None, device: int, rounds: int) -> Section | None:
+    """None for a checkpoint in its authors' layout, which transformers cannot load by itself."""
     from visionbridge.checkpoints.locating import Checkpoint
+    from visionbridge.checkpoints.originals import Original, converted
 
-    source = Checkpoint.of(encoder.bundle, model, "--model")
+    if isinstance(source := converted(Checkpoint.of(encoder.bundle, model, "--model")), Original):
+        return None
     placement = ("float32", "cpu") if encoder.tower.gpu is None else ("float16", f"cuda:{device}")
     programs = {
         "visionbridge": (startup.OURS, encoder.bundle.location, encoder.backend, encoder.precision, str(device)),
