@@ -15,7 +15,11 @@ def export(
         str | None, Argument(metavar="[MODEL]", help="A hub id or a folder, of a model or an adapter.")
     ] = None,
     precision: Annotated[str, Option(metavar="LIST", help="Beside fp32: any of fp16, bf16, int8, fp8.")] = "fp16",
-    calibration: Annotated[Path | None, Option(metavar="DIR", help="Images or videos, for int8 and fp8.")] = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="DIR", help="Images, videos or PDFs, or one PDF or TIFF, for int8 and fp8.")
+    ] = None,
+    pages: options.Pages = None,
+    dpi: options.Dpi = None,
     answers: Annotated[bool, Option("--answers", help="Load the LLM, and judge int8 and fp8 by its answers.")] = False,
     processor: options.Processor = None,
     processor_from: options.ProcessorFrom = None,
@@ -49,9 +53,10 @@ def export(
         raise VisionBridgeError(
             "Name a MODEL, with any --revision or --processor-from; or a --projector, with its --encoder and --llm."
         )
+    if calibration is None and (pages is not None or dpi is not None):
+        raise VisionBridgeError("--pages and --dpi are for the documents in --calibration.")
     common: dict[str, Any] = {
         "precision": precision,
-        "calibration": calibration,
         "processor_overrides": options.overrides_of(processor),
         "adapter": adapter,
         "answers": answers,
@@ -61,7 +66,8 @@ def export(
     }
     with showing():
         with task("Importing PyTorch"):
-            from visionbridge.export import export_model, export_parts
+            from visionbridge.export import CalibrationFiles, export_model, export_parts
+        common["calibration"] = None if calibration is None else CalibrationFiles(calibration, pages, dpi=dpi)
         if projector is None:
             bundle = export_model(model, out, processor_from, revision=revision, video=not no_video, **common)
         else:
