@@ -12,13 +12,17 @@ from torch import nn
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models
 from visionbridge.bundle.batches import Batch
+from visionbridge.bundle.folder import Bundle
 from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.export import export_model, export_modules
-from visionbridge.export.graphs.files import simulated_backend
+from visionbridge.export.checks.items import our_items
+from visionbridge.export.graphs.files import open_derived, simulated_backend
 from visionbridge.export.precision import answer_gate, half, sampling
-from visionbridge.export.precision.recipes import FORMATS
+from visionbridge.export.precision.linears import find_groups
+from visionbridge.export.precision.recipes import FORMATS, Recipe, rotation
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest
+from visionbridge.export.precision.values import fold_into_values, values_behind
 from visionbridge.geometry import FixedSize
 from visionbridge.parity import verify
 
@@ -212,7 +216,7 @@ def test_wider_limits_are_earned_by_the_llms_answers(calibration, short_answers,
 
 def test_answers_that_suffer_keep_layers_in_float_although_the_embeddings_pass(calibration, short_answers, tmp_path):
     model, processor = attending(10)
-    model.model.language_model.layers[0].self_attn.q_proj.weight.mul_(10)  # sharp attention magnifies small errors
+    model.model.language_model.layers[0].self_attn.q_proj.weight.mul_(40)  # sharp attention magnifies small errors
     options = {"precision": "int8", "calibration": calibration, "engine": False}
     unasked, asked = (export_model(model, tmp_path / str(a), processor, answers=a, **options) for a in (False, True))
     assert unasked.variant("int8").quantization.float_layers == 0 < asked.variant("int8").quantization.float_layers
@@ -240,6 +244,27 @@ def test_a_channel_with_outliers_is_smoothed_or_rotated_rather_than_left_in_floa
     assert bundle.manifest.parity[-1].metrics["mean_cosine"] > 0.999
 
 
+@pytest.mark.parametrize("name", ["idefics3", "qwen2-vl"])
+def test_a_rotation_of_each_head_folds_into_the_values_and_changes_nothing(exported, name):
+    bundle, random = Bundle.open(exported(name).bundle), np.random.default_rng(0)
+    model, (item, *_) = ir.load(bundle.folder / "fp32.onnx"), our_items(bundle.manifest.geometry, pictures((90, 60))[0])
+    operators = [node.op_type for node in model.graph]
+    heads = {name: values.head_width for name, group in find_groups(model).items() if (values := values_behind(group))}
+    assert list(heads.values()) == [16] * operators.count("Attention")
+    recipes = {name: Recipe(*random.uniform(0.5, 2, (2, 32)).astype(np.float32), 16) for name in heads}
+    folded = fold_into_values(model, recipes)
+    assert sorted(node.op_type for node in folded.graph) == sorted(operators)
+    sessions = [open_derived(graph, bundle.folder) for graph in (folded, ir.load(bundle.folder / "fp32.onnx"))]
+    ours, expected = (session.run(None, item.feed(session))[0] for session in sessions)
+    assert 0 < np.abs(ours - expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("size", [1, 16, 64, 72, 80])
+def test_a_rotation_is_orthogonal_and_spreads_every_channel(size):
+    np.testing.assert_allclose(rotation(size) @ rotation(size).T, np.eye(size), atol=1e-6)
+    assert np.abs(rotation(size)).max() <= 1.001 * (2 / size) ** 0.5
+
+
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_rounding_with_moments_beats_rounding_alone(format):
     random = np.random.default_rng(0)
@@ -262,8 +287,8 @@ def test_fewest():
 def test_calibration_is_bounded_and_sets_whole_images_aside(tmp_path, monkeypatch):
     for index, image in enumerate(pictures(*[(40, 40)] * 60)):
         image.save(tmp_path / f"{index}.png")
-    opened, load = [], sampling.load_image
-    monkeypatch.setattr(sampling, "load_image", lambda path: opened.append(path) or load(path))
+    opened, load = [], sampling.ImageSource.read
+    monkeypatch.setattr(sampling.ImageSource, "read", lambda path: opened.append(path) or load(path))
     sample = sampling.sample_items(tmp_path, GEOMETRY)
     assert (len(opened), len(sample.fitting), len(sample.held_out)) == (32, 24, 8)
     assert not {tile.items.tobytes() for tile in sample.fitting} & {tile.items.tobytes() for tile in sample.held_out}

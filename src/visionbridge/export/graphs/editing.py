@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 
 FLOAT = ir.DataType.FLOAT
+REARRANGING = {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
+"""Operators whose result has the same numbers as their first input."""
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from visionbridge.export.graphs.editing import FLOAT, Editor, readers
+from visionbridge.export.graphs.editing import FLOAT, REARRANGING, Editor, readers
 
 _NARROW = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
@@ -26,7 +26,7 @@ def widen(model: ir.Model, keep_rounding: bool) -> ir.Model:
                 value.type = ir.TensorType(FLOAT)
                 if node.op_type == "Cast":
                     node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
-                if keep_rounding:
+                if keep_rounding and node.op_type not in REARRANGING:
                     uses = readers(value)
                     editor.redirect(value, editor.cast(editor.cast(value, dtype), FLOAT), uses)
     return editor.finish()

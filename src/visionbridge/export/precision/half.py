@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from visionbridge.export.graphs.editing import FLOAT, Editor, constant_of
+from visionbridge.export.graphs.editing import FLOAT, REARRANGING, Editor, constant_of
 from visionbridge.export.precision.ranges import logits_name
 
 HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -14,8 +14,8 @@ HEAVY = {"MatMul", "Gemm", "Conv", "Attention"}
 _FOLLOWING = {
     *("Add", "Sub", "Mul", "Neg", "Gelu", "Relu", "Sigmoid", "Tanh", "Where", "MaxPool"),
     *("RotaryEmbedding", "Swish", "Clip", "Min", "Max"),
-    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Expand"),
-    *("Concat", "Split", "Slice", "Gather"),
+    *REARRANGING,
+    *("Expand", "Concat", "Split", "Slice", "Gather"),
 }
 _FP16_MAX = 65504.0
 # Images that were not measured may go this many times higher than any that was.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from visionbridge.export.graphs.editing import constant_of, readers
+from visionbridge.export.graphs.editing import Editor, constant_of, readers
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,22 @@ class Linear:
         node, index = uses[0]
         bias = constant_of(node.inputs[1 - index])
         return (node, 1 - index) if bias is not None and bias.shape == self.weight.shape[1:] else None
+
+    @property
+    def offset(self) -> np.ndarray:
+        """The bias, or zeros."""
+        bias = constant_of(self.bias[0].inputs[self.bias[1]]) if self.bias else None
+        return np.zeros(self.weight.shape[1], np.float32) if bias is None else bias
+
+    def set(self, editor: Editor, weight: np.ndarray, bias: np.ndarray) -> None:
+        """Give the layer a new weight and bias."""
+        self.matmul.replace_input_with(1, editor.constant(weight))
+        if self.bias:
+            self.bias[0].replace_input_with(self.bias[1], editor.constant(bias))
+        elif bias.any():
+            product = self.matmul.outputs[0]
+            uses = readers(product)
+            editor.redirect(product, editor.add("Add", [product, editor.constant(bias)]), uses, take_name=True)
 
 
 def find_groups(model: ir.Model) -> dict[str, list[Linear]]:

@@ -41,10 +41,7 @@ def quantize(model: ir.Model, layers: Mapping[str, Rounded], format: Format) -> 
         assert value.dtype is not None
         if value not in inputs:
             inputs[value] = fake_quantize(editor, value, layer.recipe.step, format)
-        # From the weight as it now is, since the next layer's scale may have been folded into its outputs.
-        sizes = [np.abs(array.astype(np.float32)).sum(0) for array in (linear.weight, layer.levels)]
-        steps = np.maximum(sizes[0] / np.maximum(sizes[1], 1e-30), np.finfo(np.float16).smallest_subnormal)
-        parts = layer.levels, steps.astype(value.dtype.numpy()), format.round(np.zeros_like(steps))
+        parts = layer.levels, layer.steps.astype(value.dtype.numpy()), format.round(np.zeros_like(layer.steps))
         restored = editor.add("DequantizeLinear", list(map(editor.constant, parts)), value.dtype, axis=1)
         rounded, token_sizes = inputs[value]
         linear.matmul.replace_input_with(0, rounded)

@@ -1,7 +1,7 @@
 """INT8 and FP8: calibrate, smooth, search, quantize, and put the rest in FP16."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -19,10 +19,11 @@ from visionbridge.export.precision.half import to_half
 from visionbridge.export.precision.linears import Linear, find_groups
 from visionbridge.export.precision.qdq import quantize
 from visionbridge.export.precision.ranges import measure_peaks
-from visionbridge.export.precision.recipes import FORMATS, Format, choose_recipe
+from visionbridge.export.precision.recipes import FORMATS, Format, Recipe, choose_recipe
 from visionbridge.export.precision.rounding import round_weights
 from visionbridge.export.precision.search import fewest, rank_by_harm
 from visionbridge.export.precision.smoothing import Rounded, smooth
+from visionbridge.export.precision.values import fold_into_values, values_behind
 from visionbridge.progress import log, task, track
 from visionbridge.runtime.backends.base import Backend
 
@@ -67,6 +68,7 @@ class Quantizer:
     """Values that layer probes read, which smoothing must not rescale."""
     answers: Callable[[Backend], GateResult] | None = None
     """The gate on answers. With it, the embeddings are held to wider limits."""
+    _folded: dict[str, Recipe] = field(default_factory=dict, init=False)
 
     @cached_property
     def _seen(self) -> dict[str, Activations]:
@@ -74,11 +76,12 @@ class Quantizer:
 
     def convert(self, precision: Precision) -> tuple[ir.Model, Quantization, Limits]:
         """The graph, how much of it is in 8 bits, and the limits that its embeddings were held to."""
-        format, groups = FORMATS[precision], find_groups(ir.load(self.graph))
-        seen = self._seen
+        format, seen = FORMATS[precision], self._seen
+        self._folded = self._recipes_for_values(format) if format.dtype.is_integer() else {}
+        groups = find_groups(self._load())
         every: dict[str, Rounded] = {}
         for name in track(list(groups), "Smoothing and rounding weights"):
-            every |= _round_group(groups[name], seen[name], format)
+            every |= _round_group(groups[name], seen[name], format, self._folded.get(name))
         layers, limits = self._search(every, precision)
         graph = self._smoothed(layers)
         model = quantize(
@@ -96,15 +99,25 @@ class Quantizer:
             linear_share=round(share, 4),
             layers=len(layers),
             float_layers=len(every) - len(layers),
-            rotations=len({id(layer.recipe) for layer in layers.values() if layer.recipe.rotated}),
+            rotations=len({id(layer.recipe) for layer in layers.values() if layer.recipe.block}),
         )
         return model, done, limits
+
+    def _recipes_for_values(self, format: Format) -> dict[str, Recipe]:
+        return {
+            name: choose_recipe(self._seen[name], _joined(linears), format, values.head_width)
+            for name, linears in find_groups(ir.load(self.graph)).items()
+            if name not in self.untouched and (values := values_behind(linears))
+        }
+
+    def _load(self) -> ir.Model:
+        return fold_into_values(ir.load(self.graph), self._folded)
 
     def _advice(self, precision: Precision) -> str:
         return ALTERNATIVES[precision] + " With --answers, the LLM's answers would decide." * (self.answers is None)
 
     def _smoothed(self, layers: Mapping[str, Rounded]) -> Path:
-        model = smooth(ir.load(self.graph), layers, self.untouched)
+        model = smooth(self._load(), layers, self.untouched)
         return self.scratch / save_variant(model, self.scratch, "fp32").graph
 
     def _search(self, every: dict[str, Rounded], precision: Precision) -> tuple[dict[str, Rounded], Limits]:
@@ -131,7 +144,7 @@ class Quantizer:
 
     def _attempt(self, layers: Mapping[str, Rounded], total: int, precision: Precision) -> _Attempt:
         with task(f"Trying {precision} with {total - len(layers)} of {total} layers in float"):
-            model = quantize(smooth(ir.load(self.graph), layers, self.untouched), layers, FORMATS[precision])
+            model = quantize(smooth(self._load(), layers, self.untouched), layers, FORMATS[precision])
             tower = cpu_backend(self.scratch, save_variant(model, self.scratch, precision), precision)
             sets = [[(tower.run_batch(item), embeddings) for item, embeddings in trial] for trial in self.trials]
             errors = [token_errors(*pair)[1].max() for pairs in sets for pair in pairs]
@@ -143,11 +156,18 @@ class Quantizer:
         return _Attempt((), errors)
 
 
-def _round_group(linears: list[Linear], seen: Activations, format: Format) -> dict[str, Rounded]:
-    weights = [linear.weight for linear in linears]
-    recipe = choose_recipe(seen, joined := np.hstack(weights), format)
-    borders = np.cumsum([weight.shape[1] for weight in weights[:-1]], dtype=int)
-    levels, steps = (
-        np.split(x, borders, -1) for x in round_weights(recipe.weights(joined), recipe.moments(seen), format)
-    )
+def _joined(linears: list[Linear]) -> np.ndarray:
+    return np.hstack([linear.weight for linear in linears])
+
+
+def _round_group(linears: list[Linear], seen: Activations, format: Format, folded: Recipe | None) -> dict[str, Rounded]:
+    """`folded` is a change of basis that the graph, and so each weight, has had already."""
+    weight = _joined(linears)
+    if folded is None:
+        recipe = choose_recipe(seen, weight, format)
+        weight, moments = recipe.weights(weight), recipe.moments(seen)
+    else:
+        recipe, moments = Recipe(np.zeros_like(folded.shift), np.ones_like(folded.scale), 0), folded.moments(seen)
+    borders = np.cumsum([linear.weight.shape[1] for linear in linears[:-1]], dtype=int)
+    levels, steps = (np.split(x, borders, -1) for x in round_weights(weight, moments, format))
     return {str(linear.matmul.name): Rounded(recipe, *own) for linear, *own in zip(linears, levels, steps, strict=True)}

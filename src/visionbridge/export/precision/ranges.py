@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from visionbridge.bundle.batches import Batch
-from visionbridge.export.graphs.editing import FLOAT, Editor
+from visionbridge.export.graphs.editing import FLOAT, REARRANGING, Editor
 from visionbridge.export.graphs.files import open_derived
 from visionbridge.progress import track
 
@@ -24,7 +24,7 @@ def measure_peaks(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     model = ir.load(graph)
     editor = Editor(model, "peak")
     peaks = {
-        name: float(np.abs(value.const_value.numpy()).max(initial=0))
+        name: _largest_weight(value.const_value)
         for name, value in model.graph.initializers.items()
         if value.dtype == FLOAT and value.const_value is not None
     }
@@ -39,7 +39,13 @@ def measure_peaks(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
 
     nodes = list(model.graph)
     values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
-    watched = {str(value.name): largest("Abs", value) for value in values if value.dtype == FLOAT}
+    watched: dict[str, ir.Value] = {}
+    same: dict[str, str] = {}
+    for value in (value for value in values if value.dtype == FLOAT):
+        if (node := value.producer()) and node.op_type in REARRANGING and (source := node.inputs[0]):
+            same[str(value.name)] = same.get(str(source.name), str(source.name))
+        else:
+            watched[str(value.name)] = largest("Abs", value)
     for node in nodes:
         if node.op_type == "Attention":
             lengths = [largest("ReduceL2", side, last_axis) for side in node.inputs[:2] if side is not None]
@@ -51,4 +57,12 @@ def measure_peaks(graph: Path, inputs: Sequence[Batch]) -> dict[str, float]:
     seen = np.max(
         [session.run(None, batch.feed(session)) for batch in track(inputs, "Measuring activations' ranges")], axis=0
     )
-    return peaks | dict(zip(watched, seen.tolist(), strict=True))
+    peaks |= zip(watched, seen.tolist(), strict=True)
+    return peaks | {name: peaks.get(source, 0.0) for name, source in same.items()}
+
+
+def _largest_weight(tensor: ir.TensorProtocol) -> float:
+    peak = float(np.abs(tensor.numpy()).max(initial=0))
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()  # or every weight would stay mapped beside ONNX Runtime's copy
+    return peak

@@ -1,7 +1,6 @@
 """Rounds weights so that each one's error is taken up by those not yet rounded (GPTQ; Frantar et al., 2022)."""
 
 import numpy as np
-import torch
 
 from visionbridge.export.precision.recipes import Format
 
@@ -18,19 +17,20 @@ def round_weights(weight: np.ndarray, moments: np.ndarray | None, format: Format
     if moments is None or not moments.any():
         return format.round(weight / steps), steps
     order = np.argsort(-moments.diagonal())  # the largest inputs first, while there are most others to make up for them
-    hessian = torch.from_numpy(moments[np.ix_(order, order)]).double()
-    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean())
-    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
-    spread = (factor / factor.diagonal()[:, None]).float().contiguous().numpy()
+    hessian = moments[np.ix_(order[::-1], order[::-1])].astype(np.float64)
+    hessian[np.diag_indices_from(hessian)] += _DAMPING * hessian.diagonal().mean()
+    # In reverse order one factorization gives the share of each error that each later weight takes, with no inverse.
+    factor = np.linalg.cholesky(hessian)
+    shares = np.ascontiguousarray((factor / factor.diagonal())[::-1, ::-1].T, np.float32)
 
-    rest = np.ascontiguousarray((weight / steps)[order])
-    levels = np.empty(rest.shape, format.dtype.numpy())
-    for start in range(0, len(rest), _BLOCK):
-        stop = min(start + _BLOCK, len(rest))
-        errors = np.empty_like(rest[start:stop])
+    errors = np.ascontiguousarray((weight / steps)[order])  # each row is its weights until it has been rounded
+    levels = np.empty(errors.shape, format.dtype.numpy())
+    for start in range(0, len(errors), _BLOCK):
+        stop = min(start + _BLOCK, len(errors))
+        wanted = errors[start:stop] + shares[start:stop, :start] @ errors[:start]
         for row in range(start, stop):
-            wanted = rest[row] - spread[start:row, row] @ errors[: row - start]
-            levels[order[row]] = rounded = format.round(wanted)
-            errors[row - start] = wanted - rounded.astype(np.float32)
-        rest[stop:] -= spread[start:stop, stop:].T @ errors
+            levels[order[row]] = rounded = format.round(
+                wanted[row - start] + shares[row, start:row] @ errors[start:row]
+            )
+            errors[row] -= rounded.astype(np.float32)
     return levels, steps
