@@ -35,6 +35,18 @@ def test_every_family_in_every_precision_that_this_processor_has(family):
         assert compare_embeddings(pairs, precision, limits=WITH_ANSWERS * (precision == "int8")).failures == ()
 
 
+@pytest.mark.parametrize("name", ["idefics3", "llava-clip"])
+def test_large_tiles_run_one_at_a_time_in_a_graph_of_fixed_shape(exported, name, monkeypatch):
+    monkeypatch.setattr(backend, "_VALUES_OF_A_LARGE_TILE", 32 * 32 * 3)
+    bundle = exported(name).bundle
+    expected = Encoder.load(bundle, "cpu").encode(IMAGES)
+    for precision in ["fp32", *["bf16", "int8"] * ("BF16" in ABLE)]:
+        encoder = Encoder.load(bundle, "openvino", precision, threads=1)
+        assert not encoder.tower._compiled.input().partial_shape.is_dynamic
+        pairs = [(a.embeddings, b.embeddings) for a, b in zip(encoder.encode(IMAGES), expected, strict=True)]
+        assert compare_embeddings(pairs, precision, limits=WITH_ANSWERS * (precision == "int8")).failures == ()
+
+
 def test_int8_runs_in_integer_products(exported):
     own = exported("qwen2.5-vl").bundle
     try:

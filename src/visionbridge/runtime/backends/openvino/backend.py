@@ -1,5 +1,6 @@
 """Loads a bundle's standard graph into OpenVINO, and runs it on the CPU."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from visionbridge.errors import BackendError, UnavailableError, summary
 from visionbridge.runtime.backends.base import Backend, ClosedError, LoadSettings
 from visionbridge.runtime.backends.host import HostBackend
 from visionbridge.runtime.backends.openvino.library import import_openvino
-from visionbridge.runtime.backends.openvino.rewriting import use_integer_products
+from visionbridge.runtime.backends.openvino.rewriting import spell_out_attention, use_integer_products
 from visionbridge.runtime.backends.self_check import self_check
 
 _TYPES: dict[Precision, str] = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+# A tile with this many values keeps the cores busy alone, and a graph of fixed shape gets more of its operators fused.
+_VALUES_OF_A_LARGE_TILE = 2**18
 
 
 def load(settings: LoadSettings) -> Backend:
@@ -39,14 +42,19 @@ class OpenVinoBackend(HostBackend):
             "ENABLE_CPU_PINNING": False,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
+        first, *tables = settings.bundle.manifest.inputs
+        item = [axis if isinstance(axis, int) else 0 for axis in first.shape[1:]]
+        self._input, self._one_at_a_time = first.name, not tables and math.prod(item) >= _VALUES_OF_A_LARGE_TILE
         try:
             model = _read(core, settings)
+            if self._one_at_a_time:
+                model.reshape([1, *item])
+                spell_out_attention(model)
             if precision == "int8":
                 use_integer_products(model)
             self._compiled = core.compile_model(model, "CPU", config)
         except RuntimeError as error:
             raise UnavailableError(f"OpenVINO cannot load the graph: {summary(error, -1)}") from error
-        self._input = settings.bundle.manifest.inputs[0].name
 
     def run_batch(self, batch: Batch) -> np.ndarray:
         if self.is_inherited:
@@ -57,10 +65,12 @@ class OpenVinoBackend(HostBackend):
         if (compiled := self._compiled) is None:
             raise ClosedError
         try:
-            (embeddings,) = compiled.create_infer_request().infer({self._input: batch.items, **batch.tables}).values()
+            request = compiled.create_infer_request()
+            parts = batch.singles() if self._one_at_a_time else [batch]
+            embeddings = [request.infer({self._input: part.items, **part.tables})[0] for part in parts]
         except RuntimeError as error:
             raise BackendError(f"OpenVINO failed on shape {list(batch.items.shape)}: {summary(error, -1)}") from error
-        return np.asarray(embeddings)
+        return embeddings[0] if len(parts) == 1 else np.concatenate(embeddings)
 
     def close(self) -> None:
         self._compiled = None  # a call that is running holds it until it returns

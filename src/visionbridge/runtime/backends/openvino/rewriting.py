@@ -1,4 +1,4 @@
-"""Puts an INT8 graph that OpenVINO has read into the form that it has fast kernels for."""
+"""Puts a graph that OpenVINO has read into the form that it has fast kernels for."""
 
 from typing import Any
 
@@ -27,6 +27,23 @@ def use_integer_products(model: Any) -> None:
         weight = ops.multiply(ops.convert(levels, "f32"), ops.constant(steps.reshape(1, -1)))
         product = ops.matmul(rounded[quantize.get_instance_id()], weight, False, False)
         ov.utils.replace_node(node, ops.convert(product, node.get_element_type()))
+
+
+def spell_out_attention(model: Any) -> None:
+    """Write each unmasked attention as two products and a softmax, with its scale on the queries.
+
+    OpenVINO fuses either form, but in its own it also scales every score and adds a mask of zeros to it.
+    """
+    ov = import_openvino()
+    ops = ov.opset13
+    for node in model.get_ordered_ops():
+        if node.get_type_name() != "ScaledDotProductAttention" or node.get_input_size() != 5:
+            continue
+        query, key, value, mask, scale = node.input_values()
+        if len(mask.get_partial_shape()) or node.get_attributes()["causal"]:
+            continue
+        scores = ops.matmul(ops.multiply(query, scale), key, False, True)
+        ov.utils.replace_node(node, ops.matmul(ops.softmax(scores, -1), value, False, False))
 
 
 def _behind_restoring(node: Any, index: int) -> Any:
