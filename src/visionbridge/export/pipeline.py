@@ -26,7 +26,7 @@ from visionbridge.export.precision.recipes import FORMATS
 from visionbridge.export.processors.tokenizers import write_language, write_reader
 from visionbridge.export.sources.base import ExportSource, TowerSource
 from visionbridge.export.sources.digest import digest_of
-from visionbridge.export.tracing import output_spec, trace
+from visionbridge.export.tracing import drop_weights, output_spec, trace
 from visionbridge.export.variants import derive_variants, gate_variant
 from visionbridge.progress import log, task
 from visionbridge.runtime.backends.gpu.building import build_engine
@@ -118,6 +118,7 @@ def _write_fp32(source: ExportSource, folder: Path, calibration: PathLike | None
                 comparison = ClipComparison(source.reference, prompter, cpu_backend(folder, fp32, "fp32"))
                 comparison.add(clip)
                 results += comparison.results()
+                del comparison  # its session has a copy of the weights
             enforce(results, "Video", _WITHOUT_VIDEO)
         layer_probes = matching_layer_probes(
             layer_probes, source.reference, folder / fp32.graph, reference_outputs.cases[0][0][:1]
@@ -164,4 +165,6 @@ def _trace(source: ExportSource, folder: Path) -> tuple[Variant, Tensor, list[La
     output = output_spec(model)
     layer_probes = find_layer_probes(model, module, source.reference.model) if isinstance(source, TowerSource) else []
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of this machine
-    return save_variant(model, folder, "fp32"), output, layer_probes
+    variant = save_variant(model, folder, "fp32")
+    drop_weights(model.graph.initializers.values())
+    return variant, output, layer_probes

@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -45,10 +45,13 @@ def trace(module: torch.nn.Module, specs: Sequence[Tensor], sizes: dict[str, int
                 output_names=[OUTPUT],
                 dynamic_shapes=(axes,),
                 verbose=False,
+                optimize=False,
             )
+            assert program is not None
+            weights = list(program.model.graph.initializers.values())
+            program.optimize()
     except torch.onnx.OnnxExporterError as error:
         raise VisionBridgeError(f"PyTorch cannot export this model: {summary(error.__cause__ or error)}") from error
-    assert program is not None
     model = program.model
     # The exporter fixes an axis, with no error, when the model's code depends on its length.
     for value, named in zip(model.graph.inputs, axes, strict=True):
@@ -60,7 +63,14 @@ def trace(module: torch.nn.Module, specs: Sequence[Tensor], sizes: dict[str, int
         if value.const_value is not None and not (value.producer() or value.is_initializer()):
             model.graph.register_initializer(value)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    drop_weights(value for value in weights if not value.is_initializer())
     return model
+
+
+def drop_weights(values: Iterable[ir.Value]) -> None:
+    """The exporter's optimizer keeps its last graph for the life of the process, and would keep PyTorch's weights."""
+    for value in values:
+        value.const_value = None
 
 
 def output_spec(model: ir.Model) -> Tensor:

@@ -1,4 +1,5 @@
 import shutil
+import weakref
 
 import onnx_ir as ir
 import pytest
@@ -10,8 +11,8 @@ from tiny import ENCODER, HIDDEN, MODELS
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models
-from visionbridge.export import export_model
-from visionbridge.export.families import llava
+from visionbridge.export import export_model, pipeline
+from visionbridge.export.families import find_family, llava, model_types
 
 (IMAGE,) = pictures((70, 50))
 
@@ -69,7 +70,7 @@ def test_a_checkpoints_own_code_is_never_run_unasked(checkpoint, tmp_path):
     with pytest.raises(VisionBridgeError, match="--trust-remote-code"):
         export(checkpoint, tmp_path)
     edit_json(checkpoint / "config.json", lambda c: c.update(model_type="custom"))
-    with pytest.raises(VisionBridgeError, match=r"'custom' is not supported.*idefics3.*llava.*smolvlm"):
+    with pytest.raises(VisionBridgeError, match=r"'custom' is not supported.*docs/families.md.*--encoder"):
         export(checkpoint, tmp_path)
     assert not (tmp_path / "ran").exists()
 
@@ -107,3 +108,25 @@ def test_a_wrong_wrapper_fails_the_gate_and_leaves_the_old_bundle(exported, bund
         export_model(exported("llava-clip").checkpoint, bundle, force=True)
     assert (bundle / "bundle.json").read_bytes() == before
     assert list(bundle.parent.iterdir()) == [bundle]
+
+
+def test_pytorchs_weights_are_freed_before_other_precisions_are_made(tiled, tmp_path, monkeypatch):
+    weights, trace, add_variants = [], pipeline.trace, pipeline._add_variants
+
+    def watched_trace(module, *arguments):
+        weights.extend(map(weakref.ref, module.parameters()))
+        return trace(module, *arguments)
+
+    def checked(*arguments):
+        assert weights and all(weight() is None for weight in weights)
+        return add_variants(*arguments)
+
+    monkeypatch.setattr(pipeline, "trace", watched_trace)
+    monkeypatch.setattr(pipeline, "_add_variants", checked)
+    export_model(tiled.checkpoint, tmp_path / "bundle", engine=False)
+
+
+def test_an_unsupported_type_is_told_of_a_few_similar_ones():
+    with pytest.raises(VisionBridgeError, match=r"Similar types that are: [^.]*qwen3_vl") as raised:
+        find_family("qwen3_vla")
+    assert sum(f" {name}" in str(raised.value) for name in model_types()) <= 4

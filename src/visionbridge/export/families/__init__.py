@@ -1,6 +1,7 @@
 """The model families that can be exported, one to a file. Other packages add theirs by an entry point."""
 
 import pkgutil
+from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -8,7 +9,7 @@ from importlib.metadata import entry_points
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.export.families.base import Family
 
-__all__ = ["Family", "find_family", "register_family"]
+__all__ = ["Family", "find_family", "model_types", "register_family"]
 _registered: list[Family] = []
 
 
@@ -33,13 +34,22 @@ def _installed() -> list[Family]:
     return families + [value for module in modules for name, value in vars(module).items() if name.endswith("FAMILY")]
 
 
+def model_types() -> list[str]:
+    """Every `model_type` that can be exported."""
+    return sorted({name for family in (*_registered, *_installed()) for name in family.model_types})
+
+
 def find_family(model_type: str, encoder: str | None = None) -> Family:
     """`encoder` is the `model_type` of the vision config. Without it, any family of the model type will do."""
-    known = [*_registered, *_installed()]
-    families = [family for family in known if model_type in family.model_types]
+    families = [family for family in (*_registered, *_installed()) if model_type in family.model_types]
     if not families:
-        supported = ", ".join(sorted({name for family in known for name in family.model_types}))
-        raise VisionBridgeError(f"The model family {model_type!r} is not supported. Supported families: {supported}.")
+        near = get_close_matches(str(model_type), model_types(), cutoff=0.7)
+        raise VisionBridgeError(
+            f"The model type {model_type!r} is not supported. "
+            + f"Similar types that are: {', '.join(near)}. " * bool(near)
+            + "Use a conversion to one of the types in docs/families.md, which also says how to add one. Or, if the "
+            "tower is a plain encoder and a projector, name its parts with --encoder, --projector and --llm."
+        )
     for family in families:
         if encoder is None or not family.encoders or encoder in family.encoders:
             return family
