@@ -33,10 +33,11 @@ def _spans(video: VideoLayout | None, image: ImageFeatures) -> list[np.ndarray]:
     if video is None or image.timestamps is None:
         return [np.stack([np.zeros_like(indices), *np.divmod(indices, image.grid[1])])]
     items, within = np.divmod(indices, image.grid[0] * image.grid[1])
-    step = np.float32(video.time != "separate")
+    times = items.astype(np.float32) * (video.time != "separate")
     if video.time == "seconds":
-        step = np.float32(video.positions_per_second) * item_seconds(video, image)
-    span = np.stack([(items.astype(np.float32) * step).astype(np.int64), *np.divmod(within, image.grid[1])])
+        step, scale = item_seconds(video, image), np.float32(video.positions_per_second)
+        times = times * step * scale if video.seconds_first else times * (step * scale)
+    span = np.stack([times.astype(np.int64), *np.divmod(within, image.grid[1])])
     return np.split(span, items[-1] + 1 if video.time == "separate" else 1, axis=1)
 
 
