@@ -26,51 +26,51 @@ def load_tokenizer(folder: Checkpoint, cut_at: str | None = None, **named: str) 
     `named` are further special tokens, by the names that a processor knows them by.
     """
     model, library = _read_model(folder)
-    settings = _settings(folder)
+    settings, pieces = _settings(folder), [one.piece for one in model.pieces]
+    if settings.get("add_eos_token"):
+        raise _unsupported(folder, "ends each text with a token (add_eos_token)")
     special = {name: _content(settings.get(name, usual)) for name, usual in _USUAL_TOKENS.items()}
-    pieces = [piece.piece for piece in model.pieces]
-    added = _added_tokens(
-        folder, settings, pieces, [*filter(None, special.values()), *named.values(), *[cut_at] * bool(cut_at)]
-    )
-    vocabulary = _vocabulary(pieces, {id: token["content"] for id, token in added.items()})
-    merges = _merges(
-        {one.piece: one.score for one in model.pieces if one.type == one.NORMAL and one.piece in vocabulary}
-    )
-    fallback = model.trainer_spec.byte_fallback
-    tokenizer = Tokenizer(
-        models.BPE(vocabulary, merges, unk_token=special["unk_token"], fuse_unk=True, byte_fallback=fallback)
-    )
+    added = _added_tokens(folder, settings, pieces, list(filter(None, [*special.values(), *named.values(), cut_at])))
+    contents = {id: token["content"] for id, token in added.items()}
+    vocabulary = _vocabulary(pieces, contents)
+    kept = [one for one in model.pieces if one.piece in vocabulary]
+    symbols = {one.piece for one in kept if one.type == one.USER_DEFINED} - set(contents.values())
 
     # With `legacy`, SentencePiece is given each stretch between added tokens, and may put a space before it. Without,
     # a space goes before the whole text, unless that starts with an added token.
     legacy = settings.get("legacy") is not False
     spaced = model.normalizer_spec.add_dummy_prefix if legacy else settings.get("add_prefix_space") is not False
-    inner = [token["content"] for token in added.values() if not legacy and token["content"] != cut_at]
-    symbols = {one.piece for one in model.pieces if one.type == one.USER_DEFINED and one.piece in vocabulary}
-    symbols -= {token["content"] for token in added.values()}
+    unspaced = [] if legacy else [content for content in contents.values() if content != cut_at]
     if spaced and symbols:
         raise _unsupported(folder, "has symbols of its own and puts a space before the text")
-    steps: list[Any] = [normalizers.Prepend(_SPACE)] * spaced + [normalizers.Replace(" ", _SPACE)]
-    if spaced and inner:
-        steps.append(normalizers.Replace(Regex(rf"\A{_SPACE}(?={'|'.join(map(re.escape, inner))})"), ""))
-    tokenizer.normalizer = normalizers.Sequence(steps)
+
+    merges = _merges({one.piece: one.score for one in kept if one.type == one.NORMAL})
+    unknown = {"unk_token": special["unk_token"], "fuse_unk": True, "byte_fallback": model.trainer_spec.byte_fallback}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, **unknown))
+    _mark_spaces(tokenizer, spaced, unspaced)
     # A `normalized` token is looked for after the space has been put in, and so is not followed by another.
-    tokenizer.add_tokens([AddedToken(**token, normalized=token["content"] in inner) for token in added.values()])
+    tokenizer.add_tokens([AddedToken(**token, normalized=token["content"] in unspaced) for token in added.values()])
     tokenizer.add_tokens([AddedToken(symbol, normalized=True) for symbol in sorted(symbols)])
-    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *[decoders.Strip(" ", 1)] * spaced]
-    tokenizer.decoder = decoders.Sequence(undo)
     first = [special["bos_token"]] * bool(settings.get("add_bos_token", True))
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[*first, "$A"], special_tokens=[(token, vocabulary[token]) for token in first]
     )
-    if settings.get("add_eos_token"):
-        raise _unsupported(folder, "ends each text with a token (add_eos_token)")
 
     model.normalizer_spec.add_dummy_prefix = spaced
     expected = library.SentencePieceProcessor(model_proto=model.SerializeToString()).encode(_SAMPLE)
     if tokenizer.encode(_SAMPLE, add_special_tokens=False).ids != expected:
         raise _unsupported(folder, "gives other ids than SentencePiece once it is converted")
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, extra_special_tokens=named, **special)
+
+
+def _mark_spaces(tokenizer: Tokenizer, spaced: bool, unspaced: list[str]) -> None:
+    """If `spaced`, a space goes before each text that does not start with one of the `unspaced` tokens."""
+    steps: list[Any] = [normalizers.Prepend(_SPACE)] * spaced + [normalizers.Replace(" ", _SPACE)]
+    if spaced and unspaced:
+        steps.append(normalizers.Replace(Regex(rf"\A{_SPACE}(?={'|'.join(map(re.escape, unspaced))})"), ""))
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *[decoders.Strip(" ", 1)] * spaced]
+    tokenizer.decoder = decoders.Sequence(undo)
 
 
 def _unsupported(folder: Checkpoint, cause: str) -> VisionBridgeError:
