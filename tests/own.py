@@ -15,6 +15,8 @@ QUESTION = "What is it?"
 def marker_of(processor):
     if hasattr(processor, "vision_bos_token"):  # Qwen Omni, whose model finds an image by the token before it
         return processor.vision_bos_token + processor.image_token + processor.vision_eos_token
+    if type(processor).__name__ == "HunYuanVLProcessor":  # which refuses a bare placeholder
+        return processor.image_start_token + processor.image_token + processor.image_end_token
     return str(getattr(processor, "image_placeholder_token", getattr(processor, "image_token", "<image>")))
 
 

@@ -121,7 +121,7 @@ vb_status vb_get_info(const vb_encoder* encoder, vb_info* info) {
     info->placeholder_id = manifest.text.placeholder_id;
     info->hidden_size = size_t(manifest.hidden_size);
     info->deepstack = size_t(manifest.deepstack);
-    info->position_axes = layout.positions == "mrope" ? 3 : 1;
+    info->position_axes = layout.position_axes();
     info->embedding_scale = manifest.text.embedding_scale;
     info->add_special_tokens = vb::needs_special_tokens(manifest.text, "");
     info->reads_instruction = manifest.longest_instruction > 0;

@@ -78,16 +78,28 @@ float* order_views(const Manifest& manifest, const PreprocessingPlan& plan, cons
   return target + plan.tokens * hidden;
 }
 
+// The graph gives the merged patches' embeddings, and then the opening, the newline and the closing.
+float* in_lines(Cut grid, int64_t hidden, const float* picture, float* target) {
+  const int64_t line = grid.columns * hidden;
+  const float* marks = picture + grid.rows * line;
+  target = std::copy_n(marks, hidden, target);
+  for (int64_t row = 0; row < grid.rows; ++row)
+    target = std::copy_n(marks + hidden, hidden, std::copy_n(picture + row * line, line, target));
+  return std::copy_n(marks + 2 * hidden, hidden, target);
+}
+
 }  // namespace
 
 bool needs_postprocess(const Manifest& manifest, const PreprocessingPlan& plan) {
   if (plan.tile_tokens) return plan.overview_first || manifest.geometry->newline_embeddings();
+  if (manifest.geometry->is_lined()) return true;
   if (!plan.clip) return plan.unpadding || has_layers_in_tiles(manifest, plan);
   return manifest.deepstack || manifest.video->pooled_side || manifest.geometry->newline_embeddings();
 }
 
 float* postprocess(const Manifest& manifest, const PreprocessingPlan& plan, const float* tiles, float* target) {
   const int64_t hidden = manifest.hidden_size;
+  if (manifest.geometry->is_lined()) return in_lines(plan.grid, hidden, tiles, target);
   if (plan.clip) return join(manifest, *plan.clip, tiles, target);
   if (has_layers_in_tiles(manifest, plan)) return by_layer(manifest, plan.tiles, tiles, target);
   if (plan.tile_tokens) return order_views(manifest, plan, tiles, target);

@@ -86,7 +86,7 @@ typedef struct vb_info {
   int64_t placeholder_id;
   size_t hidden_size;
   size_t deepstack;           /* The number of DeepStack layers. */
-  size_t position_axes;       /* 1, or 3 for M-RoPE. */
+  size_t position_axes;       /* 1, 3 for M-RoPE, or 4 for XD-RoPE. */
   float embedding_scale;      /* What the LLM multiplies its text embeddings by. */
   int32_t add_special_tokens; /* vb_needs_special_tokens, for a text that lacks the tokenizer's first token. */
   int32_t reads_instruction;

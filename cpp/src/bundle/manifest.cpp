@@ -65,7 +65,7 @@ Layout parse_layout(const Json& value) {
   layout.after_images = record.text("after_images", "");
   layout.end = record.text("end", "");
   layout.place = record.one_of("place", {"marker", "front", "cross_attention"});
-  layout.positions = record.one_of("positions", {"flat", "mrope"});
+  layout.positions = record.one_of("positions", {"flat", "mrope", "xdrope"});
   layout.attention = record.one_of("attention", {"causal", "images", "prompt"});
   if (const auto first = record.optional("first_position")) layout.first_position = first->integer(0, kLargestLength);
   record.finish();
@@ -228,6 +228,10 @@ void check_against_rule(const Manifest& manifest) {
   const bool has_views = manifest.geometry->has_views();
   if (has_views && (manifest.deepstack || layout.positions == "mrope" || !layout.line_break.empty()))
     invalid("deepstack, mrope and line_break need a rule that makes one picture");
+  const bool is_lined = manifest.geometry->is_lined();
+  if (is_lined && (manifest.deepstack || layout.positions == "mrope" || !layout.line_break.empty() || layout.tile))
+    invalid("deepstack, mrope, line_break and tile cannot go with a lined rule");
+  if (layout.positions == "xdrope" && !is_lined) invalid("xdrope needs a lined rule");
   if (layout.tile && layout.uneven != has_views)
     invalid("the layout's tiles must be uneven exactly if the rule makes views");
   if (manifest.embeddings_per_item == kDynamic) return;

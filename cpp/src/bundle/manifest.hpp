@@ -15,6 +15,8 @@ struct Layout {
   int64_t first_position = 0;
   std::string row_separator, label;
   bool overview_first = false, uneven = false;
+
+  size_t position_axes() const { return positions == "xdrope" ? 4 : positions == "mrope" ? 3 : 1; }
 };
 
 struct Text {

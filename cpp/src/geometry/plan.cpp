@@ -64,6 +64,8 @@ PreprocessingPlan completed(const Manifest& manifest, Size image, const Make& ma
   for (const Cut& cut : plan.cuts) places += manifest.geometry->embeddings(cut);
   if (plan.unpadding)
     plan.tokens = per_item - 1 + plan.unpadding->rows * (plan.unpadding->columns + 1);
+  else if (manifest.geometry->is_lined())
+    plan.tokens = plan.grid.rows * (plan.grid.columns + 1) + 2;
   else if (per_item == kDynamic)
     plan.tokens = places + manifest.geometry->newline_embeddings();
   else

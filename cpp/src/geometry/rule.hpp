@@ -54,6 +54,9 @@ class Rule {
   virtual int64_t newline_embeddings() const { return 0; }
   // True if an image becomes several pictures, which differ in their numbers of embeddings.
   virtual bool has_views() const { return false; }
+  // True if those are an opening, a newline and a closing. The LLM then reads the opening, each row of merged patches
+  // with the newline after it, and the closing.
+  virtual bool is_lined() const { return false; }
   // The rule for an image that shares its prompt with other images.
   virtual const Rule& among_others() const { return *this; }
   // Called once, with the embeddings that the graph gives for each tile or picture, or with kDynamic if it gives one

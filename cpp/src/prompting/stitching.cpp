@@ -58,7 +58,8 @@ void stitch(const Manifest& manifest, const vb_stitch_arguments& given, const Sh
   const Text& text = manifest.text;
   const Layout& layout = text.layout;
   const size_t hidden = manifest.hidden_size, layers = manifest.deepstack, length = given.length;
-  const bool in_sequence = layout.place != "cross_attention", mrope = layout.positions == "mrope";
+  const bool in_sequence = layout.place != "cross_attention";
+  const size_t axes = layout.position_axes();
   if (length && !given.ids) fail(VB_INVALID_ARGUMENT, "The ids are null.");
   if (given.dtype < VB_FLOAT32 || given.dtype > VB_BFLOAT16)
     fail(VB_INVALID_ARGUMENT, "Unknown dtype ", given.dtype, ".");
@@ -72,7 +73,9 @@ void stitch(const Manifest& manifest, const vb_stitch_arguments& given, const Sh
   for (const vb_media_shape& media : shapes) {
     check_shape(text, media);
     const size_t items = media.frames ? item_count(*text.video, media) : 1;
-    if (mrope && items * media.shape.grid_rows * media.shape.grid_columns != media.shape.tokens)
+    const size_t rows = media.shape.grid_rows, columns = media.shape.grid_columns;
+    if (axes > 1 &&
+        (manifest.geometry->is_lined() ? rows * (columns + 1) + 2 : items * rows * columns) != media.shape.tokens)
       fail(VB_INVALID_ARGUMENT, "A shape's grid does not hold its tokens.");
     tokens += in_sequence ? media.shape.tokens : 1;
   }
@@ -83,8 +86,8 @@ void stitch(const Manifest& manifest, const vb_stitch_arguments& given, const Sh
   require_room("rows", given.rows, given.rows_size, values);
   require_room("embeddings", given.embeddings, given.embeddings_capacity, in_sequence ? length * hidden : 0);
   require_room("deepstack", given.deepstack, given.deepstack_capacity, layers * length * hidden);
-  if (given.positions || mrope || layout.first_position)
-    require_room("positions", given.positions, given.positions_capacity, (mrope ? 3 : 1) * length);
+  if (given.positions || axes > 1 || layout.first_position)
+    require_room("positions", given.positions, given.positions_capacity, axes * length);
   if (given.token_types || layout.attention == "images")
     require_room("token_types", given.token_types, given.token_types_capacity, length);
   if (given.dtype == VB_FLOAT16 &&

@@ -224,6 +224,12 @@ class Manifest(Record, frozen=True, kw_only=True):
             raise ValueError("deepstack needs an embedding for each merged patch, or tiles without a newline")
         if rule.has_views and (self.deepstack or layout.positions == "mrope" or layout.line_break):
             raise ValueError("deepstack, mrope and line_break need a rule that makes one picture")
+        if rule.is_lined and (
+            self.deepstack or layout.positions == "mrope" or layout.line_break or layout.tile is not None
+        ):
+            raise ValueError("deepstack, mrope, line_break and tile cannot go with a lined rule")
+        if layout.positions == "xdrope" and not rule.is_lined:
+            raise ValueError("xdrope needs a lined rule")
         if layout.tile is not None and layout.uneven != rule.has_views:
             raise ValueError("the layout's tiles must be uneven exactly if the rule makes views")
 

@@ -37,7 +37,7 @@ class Layout(Record, frozen=True):
     end: str = ""
     place: Literal["marker", "front", "cross_attention"] = "marker"
     """Embeddings go where the marker is, or before all the text, or not into the sequence at all."""
-    positions: Literal["flat", "mrope"] = "flat"
+    positions: Literal["flat", "mrope", "xdrope"] = "flat"
     first_position: Annotated[int, Meta(ge=0, le=LARGEST_LENGTH)] = 0
     attention: Literal["causal", "images", "prompt"] = "causal"
     """What the LLM attends to in both directions: nothing, each image, or the whole prompt."""

@@ -82,6 +82,12 @@ class Rule(Record, frozen=True, tag_field="rule", metaclass=_AbstractStruct):
         return self.is_native
 
     @property
+    def is_lined(self) -> bool:
+        """Whether a picture's `newline_embeddings` are an opening, a newline and a closing. The LLM then reads the
+        opening, each row of merged patches with the newline after it, and the closing."""
+        return False
+
+    @property
     def frames_in_item(self) -> int:
         """How many consecutive frames of a video the tower takes as one picture."""
         return 1

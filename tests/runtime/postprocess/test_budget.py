@@ -30,7 +30,9 @@ def test_a_reduction_gives_a_prompt_that_the_llm_reads_or_is_refused(family, red
     encoder = encoder_of(family.bundle)
     name, lines = encoder.manifest.source.family, encoder.text.layout.line_break
     budget = encoder.count_tokens(*PHOTO.size) * 2 // 3
-    if name in UNORDERED or (reduction == "select" and (lines or name in ("llava_next", "llava_onevision"))):
+    if name in UNORDERED or (
+        reduction == "select" and (lines or name in ("llava_next", "llava_onevision", "hunyuan_vl"))
+    ):
         with pytest.raises(VisionBridgeError, match="cannot be reduced"):
             encoder.encode([PHOTO], max_tokens=budget, reduction=reduction, prompt=QUESTION)
         return

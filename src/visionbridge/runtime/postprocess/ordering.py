@@ -15,10 +15,17 @@ def newline_embeddings(manifest: Manifest) -> int:
     return manifest.geometry.newline_embeddings if manifest.geometry else 0
 
 
+def is_lined(manifest: Manifest) -> bool:
+    return manifest.geometry is not None and manifest.geometry.is_lined
+
+
 def count_embeddings(manifest: Manifest, plan: PreprocessingPlan, shape: tuple[int, int] | None = None) -> int:
     """How many the image gives the LLM. `shape` is the rows and columns that each item's are reduced to, if any."""
     if plan.views:
         return math.prod(shape) if shape else plan.tiles + newline_embeddings(manifest)
+    if is_lined(manifest):
+        rows, columns = shape or plan.grid
+        return rows * (columns + 1) + 2
     if manifest.embeddings_per_item is None:
         return math.prod(shape or plan.grid)
     per_item = math.prod(shape) + newline_embeddings(manifest) if shape else manifest.embeddings_per_item
@@ -38,6 +45,9 @@ def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> 
     hidden = output.shape[-1]
     if plan.views:
         return ImageFeatures(_ordered_views(manifest, plan, output[0]), plan.grid, tile_tokens=plan.tile_tokens)
+    if is_lined(manifest):
+        grid, (opening, newline, closing) = output[0, :-3].reshape(*plan.grid, hidden), output[0, -3:, None]
+        return ImageFeatures(np.concatenate([opening, _lines(grid, newline), closing]), plan.grid)
     if manifest.deepstack:
         items = output.reshape(1 if plan.native else plan.tiles, 1 + manifest.deepstack, -1, hidden)
         layers = items.swapaxes(0, 1).reshape(1 + manifest.deepstack, -1, hidden)
@@ -52,8 +62,13 @@ def in_llm_order(manifest: Manifest, plan: PreprocessingPlan, output: Array) -> 
     grid = grid.reshape(down * side, across * side, hidden)
     grid = grid[kept.top : down * side - kept.top, kept.left : across * side - kept.left]
     grid = resampled(resampled(grid, 0, kept.shape[0]), 1, kept.shape[1])
-    grid = np.concatenate([grid, np.broadcast_to(newline, (len(grid), 1, hidden))], axis=1)
-    return ImageFeatures(np.concatenate([whole_image, grid.reshape(-1, hidden)]), plan.grid)
+    return ImageFeatures(np.concatenate([whole_image, _lines(grid, newline)]), plan.grid)
+
+
+def _lines(grid: Array, newline: Array) -> Array:
+    """`[rows, columns, hidden]` as one sequence, with the newline after each row."""
+    rows, _, hidden = grid.shape
+    return np.concatenate([grid, np.broadcast_to(newline, (rows, 1, hidden))], axis=1).reshape(-1, hidden)
 
 
 def _ordered_views(manifest: Manifest, plan: PreprocessingPlan, embeddings: Array) -> Array:

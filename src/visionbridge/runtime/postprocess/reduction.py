@@ -1,6 +1,7 @@
 """Reduces an image's embeddings after the tower, by pooling neighbours or by keeping those that differ most."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,13 @@ from visionbridge.errors import BudgetError
 from visionbridge.geometry.plans import Cut, PreprocessingPlan
 from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.features import Array, ImageFeatures
-from visionbridge.runtime.postprocess.ordering import count_embeddings, in_llm_order, newline_embeddings, resampled
+from visionbridge.runtime.postprocess.ordering import (
+    count_embeddings,
+    in_llm_order,
+    is_lined,
+    newline_embeddings,
+    resampled,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ def why_unsound(manifest: Manifest, method: str) -> str | None:
     layout, count = manifest.text and manifest.text.layout, manifest.embeddings_per_item
     if not manifest.spatial:
         return "they are learned queries and not places in the image, and the LLM expects all of them"
-    if count is None and newline_embeddings(manifest):
+    if count is None and newline_embeddings(manifest) and not is_lined(manifest):
         return "each view's are read in an order of the model's own, up to its separator"
     if method == "select":
         broken = newline_embeddings(manifest) or (layout and layout.line_break)
@@ -47,18 +54,22 @@ def plan_reduction(manifest: Manifest, plan: PreprocessingPlan, method: str, max
     """Keep as many embeddings as fit. Every tile keeps as many as the others, as the prompt's layout needs."""
     if plan.views:
         return _plan_views(manifest, plan, method, max_tokens)
+    shapes: Iterable[tuple[int, int]]
     if method == "select":
         shapes = [(1, max(max_tokens // (1 if plan.native else plan.tiles), 1))]
     elif plan.native:
-        rows, columns = plan.grid
-        rows = min(max(round(math.sqrt(max_tokens * rows / columns)), 1), rows, max_tokens)
-        shapes = [(rows, min(max_tokens // rows, columns))]
+        shapes = (_grid_within(*plan.grid, places) for places in range(max_tokens, 0, -1))  # newlines take some
     else:
         shapes = [(side, side) for side in range(max(_side(manifest) - 1, 1), 0, -1)]
     for shape in shapes:
         if (count := count_embeddings(manifest, plan, shape)) <= max_tokens:
             return Reduction(method, shape)
     raise _too_few(plan.tiles, count, max_tokens)
+
+
+def _grid_within(rows: int, columns: int, places: int) -> tuple[int, int]:
+    rows = min(max(round(math.sqrt(places * rows / columns)), 1), rows, places)
+    return rows, min(places // rows, columns)
 
 
 def _too_few(tiles: int, needed: int, max_tokens: int) -> BudgetError:

@@ -27,7 +27,7 @@ class Prompt:
     input_ids: np.ndarray
     attention_mask: np.ndarray
     position_ids: np.ndarray
-    """For an LLM with M-RoPE, `[3, batch, length]`: time, row and column."""
+    """For an LLM with M-RoPE, `[3, batch, length]`: time, row and column. With XD-RoPE, `[4, batch, length]`."""
     token_type_ids: np.ndarray | None = None
     """For attention in both directions within each image (1) and frame (2), or within the whole prompt (0)."""
     image_attention_mask: np.ndarray | None = None

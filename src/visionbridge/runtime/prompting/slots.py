@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
     @classmethod
     def of(cls, image: ImageFeatures, layout: Layout) -> "Slot":
-        is_placed = layout.positions == "mrope"
+        is_placed = layout.positions != "flat"
         grid = (image.grid[0], image.grid[1]) if is_placed or layout.tile or layout.line_break else None
         kept = tuple(image.kept.tolist()) if is_placed and image.kept is not None else None
         times = None if image.timestamps is None else (image.duration, image.rate, *image.timestamps.tolist())
