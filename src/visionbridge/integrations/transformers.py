@@ -13,6 +13,7 @@ from transformers import LogitsProcessorList, PreTrainedTokenizerFast
 
 from visionbridge.bundle.folder import PathLike
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.originals import converted
 from visionbridge.checkpoints.partial_loading import context_of
 from visionbridge.checkpoints.wrappers import POLICIES, RETRIEVERS
 from visionbridge.defaults import MAX_NEW_TOKENS
@@ -43,7 +44,7 @@ def load_llm(
     adapter that was merged into the tower is merged into the source's language model too; `adapter` says where it is.
     """
     _require_text(encoder.manifest.source.family)
-    checkpoint = Checkpoint.of(encoder.bundle, llm, "--llm", trust_remote_code)
+    checkpoint = converted(Checkpoint.of(encoder.bundle, llm, "--llm", trust_remote_code))
     width = checkpoint.config().get_text_config().hidden_size
     if width != encoder.hidden_size and encoder.text.layout.place != "cross_attention":
         raise VisionBridgeError(
@@ -88,8 +89,9 @@ def model_inputs(model: Any, encoder: Bridge, prompt: Prompt, features: Features
     inputs = {"attention_mask": prompt.attention_mask}
     if not model.config.is_encoder_decoder:
         inputs["position_ids"] = prompt.position_ids
-    if layout.positions == "mrope":
+    if layout.positions != "flat":
         _require(model, hasattr(model.base_model, "get_rope_index"), "positions in two dimensions")
+    if layout.positions == "mrope":
         # Its masks are made from a first, flat axis.
         flat = (prompt.attention_mask.cumsum(1) - 1) * prompt.attention_mask
         inputs["position_ids"] = np.concatenate([flat[None], prompt.position_ids])
