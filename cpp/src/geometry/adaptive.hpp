@@ -33,12 +33,13 @@ class Adaptive : public ViewsRule {
       plan.grid = closest_grid(image, side_ * side_ * tile.area(), 2, most_tiles_);
       add_views(plan, image, {side_, side_}, plan.grid);
     }
-    if (!split || overview_) add_views(plan, image, whole(image));
+    // The processor pads all of an image's views to one length, and fails if the whole image is longer.
+    if (!split || overview_) add_views(plan, image, whole(image, split ? std::max(most_, side_ * side_) : limit_));
     return plan;
   }
 
  private:
-  Cut whole(Size image) const {
+  Cut whole(Size image, int64_t limit) const {
     const int64_t edge = tile.width;
     const auto each = [&](const auto& count) {
       return Cut{std::max<int64_t>(count(image.height), 1), std::max<int64_t>(count(image.width), 1)};
@@ -51,8 +52,8 @@ class Adaptive : public ViewsRule {
       const double lack = std::sqrt(ratio(least_ * tile.area(), image.area()));
       view = each([&](int64_t length) { return int64_t(std::ceil(length * lack / edge)); });
     }
-    if (view.rows * view.columns > limit_)
-      too_thin(image, "which takes up to " + std::to_string(limit_) + " tokens in one view");
+    if (view.rows * view.columns > limit)
+      too_thin(image, "which takes up to " + std::to_string(limit) + " tokens in one view");
     return view;
   }
 

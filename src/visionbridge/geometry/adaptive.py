@@ -18,7 +18,7 @@ class Adaptive(ViewsRule, frozen=True, tag="adaptive"):
     most: Positive
     """The bounds on the whole image's merged patches. A thin image's may exceed `most`."""
     limit: Positive
-    """The most merged patches that the model takes in one view."""
+    """The most merged patches in any view, which bounds an engine."""
     side: Count
     """A tile's edge, in merged patches."""
     most_tiles: Count
@@ -39,12 +39,14 @@ class Adaptive(ViewsRule, frozen=True, tag="adaptive"):
         edge = self.tile[0]
         pixels = math.prod(max(round(length / edge) * edge, edge // self.merge) for length in (width, height))
         if self.most_tiles == 1 or pixels <= self.split_above:
-            return self.with_views(self.stretching(self._whole(width, height)))
+            return self.with_views(self.stretching(self._whole(width, height, self.limit)))
         grid = closest_grid(width, height, (self.side * edge) ** 2, 2, self.most_tiles)
-        whole = self.stretching(self._whole(width, height)) if self.overview else ()
+        # The processor pads all of an image's views to one length, and fails if the whole image is longer.
+        padded = max(self.most, self.side**2)
+        whole = self.stretching(self._whole(width, height, padded)) if self.overview else ()
         return self.with_views(self.stretching((self.side, self.side), grid) + whole, grid)
 
-    def _whole(self, width: int, height: int) -> Grid:
+    def _whole(self, width: int, height: int, limit: int) -> Grid:
         edge = self.tile[0]
         rows, columns = (max(round(length / edge), 1) for length in (height, width))
         if rows * columns > self.most:
@@ -53,8 +55,8 @@ class Adaptive(ViewsRule, frozen=True, tag="adaptive"):
         elif rows * columns < self.least:
             lack = math.sqrt(self.least * edge**2 / (height * width))
             rows, columns = (math.ceil(length * lack / edge) for length in (height, width))
-        if rows * columns > self.limit:
-            raise too_thin(width, height, f"which takes up to {self.limit} tokens in one view")
+        if rows * columns > limit:
+            raise too_thin(width, height, f"which takes up to {limit} tokens in one view")
         return rows, columns
 
     def smaller(self, width: int, height: int, max_tokens: int) -> Iterator[Rule]:
