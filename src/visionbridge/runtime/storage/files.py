@@ -125,7 +125,7 @@ def load_features(source: PathLike | bytes) -> dict[str, ImageFeatures]:
                 metadata.get("prompt"),
                 metadata.get("tower"),
                 tensors.get(f"{name}/timestamps"),
-                *np.ravel(tensors.get(f"{name}/timing", ())).tolist(),
+                **dict(zip(("duration", "rate"), np.ravel(tensors.get(f"{name}/timing", ())).tolist(), strict=False)),
                 tile_tokens=int(tensors.get(f"{name}/tile_tokens", [0])[0]),
             )
             for name, (down, across) in json.loads(metadata["grids"]).items()
