@@ -1,7 +1,5 @@
 """Gemma 4: rotary attention over a picture that fills a budget of tokens, each the mean of 3 x 3 patches."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
@@ -9,6 +7,7 @@ from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, 
 from visionbridge.bundle.text import Layout
 from visionbridge.bundle.video import VideoSettings
 from visionbridge.checkpoints.image_features import Inputs
+from visionbridge.errors import VisionBridgeError
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
 from visionbridge.export.processors import filter_of, require_settings
@@ -46,6 +45,8 @@ class Body(nn.Module):
 
 def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Filled:
     images, vision = processor.image_processor, config.vision_config
+    if vision is None:
+        raise VisionBridgeError("This model takes no images: its config has no vision_config.")
     require_settings(
         images, do_resize=True, patch_size=vision.patch_size, pooling_kernel_size=vision.pooling_kernel_size
     )
@@ -68,15 +69,15 @@ def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Filled) -> 
     return VideoSupport(VideoSettings(sampling_of(videos, "starts"), frame), how)
 
 
-def _unpatched(values: Tensor, positions: Tensor, processor: Any) -> Tensor:
+def unpatched(values: Tensor, positions: Tensor, patch: int) -> Tensor:
     """`[pictures, 3, height, width]`, without the padding."""
-    (across, down), patch = (positions[0].amax(0) + 1).tolist(), processor.patch_size
+    across, down = (positions[0].amax(0) + 1).tolist()
     patches = values[:, : down * across].reshape(-1, down, across, patch, patch, 3)
     return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, down * patch, across * patch)
 
 
 def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
-    return [_unpatched(inputs["pixel_values"], inputs["image_position_ids"], images)[0]]
+    return [unpatched(inputs["pixel_values"], inputs["image_position_ids"], images.patch_size)[0]]
 
 
 FAMILY = Family(
@@ -87,5 +88,7 @@ FAMILY = Family(
     body=Body,
     pictures=pictures,
     video=video,
-    frames=lambda inputs, videos: _unpatched(inputs["pixel_values_videos"], inputs["video_position_ids"], videos),
+    frames=lambda inputs, videos: unpatched(
+        inputs["pixel_values_videos"], inputs["video_position_ids"], videos.patch_size
+    ),
 )
