@@ -64,6 +64,7 @@ def test_glms_frames_are_sized_as_its_processor_sizes_them():
     [
         ("Glm5Next", {"patch_expand_factor": 2}, "patch_expand_factor=2"),
         ("Glm5Next", {"max_image_tokens": 0}, "positive whole numbers"),
+        ("Glm5Next", {"size": {"longest_edge": 1003520}}, "Set min_image_tokens and max_image_tokens"),
         ("Kimi_K25", {"do_resize": False}, "do_resize=False"),
         ("Kimi_K25", {"merge_size": 4}, "merge_size=4"),
     ],

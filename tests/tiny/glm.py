@@ -39,5 +39,5 @@ RECIPES = {
         video=True,
     ),
     "glm-4.1v": Recipe(glm4v, Storage(torch.bfloat16, 4), video=True),
-    "glm-5": Recipe(glm5, Storage(torch.bfloat16, 4), video=True),
+    "glm-5": Recipe(glm5, Storage(torch.bfloat16, 4, converted=True), video=True),
 }

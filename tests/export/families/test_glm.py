@@ -1,5 +1,8 @@
 """What the GLM-4V line has beyond the conformance tests: its other model types, and its ways of choosing frames."""
 
+import json
+import shutil
+
 import clips
 import numpy as np
 import pytest
@@ -10,8 +13,11 @@ from tiny.glm import glm4v as tiny_glm
 from transformers.video_utils import VideoMetadata
 
 from visionbridge import Encoder, VisionBridgeError
+from visionbridge.bundle.folder import Bundle
+from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.export import export_model
 from visionbridge.export.families import glm4v
+from visionbridge.export.sources.models import load_model_source
 from visionbridge.integrations import transformers as integration
 from visionbridge.parity import verify
 from visionbridge.runtime.media.video.sampling import frame_count, frame_indices
@@ -68,6 +74,20 @@ def test_a_callers_rate_or_count_is_spread_evenly(fps, frames, expected):
 def test_a_sampling_that_cannot_be_followed_is_refused(settings, cause):
     with pytest.raises(VisionBridgeError, match=cause):
         glm4v.sampling(transformers.Glm4vVideoProcessor(**settings))
+
+
+def test_glm_ocrs_one_file_of_settings_serves_images_and_video(exported, tmp_path):
+    """The real checkpoint has only preprocessor_config.json."""
+    folder = shutil.copytree(exported("glm-ocr").checkpoint, tmp_path / "model")
+    images = json.loads((folder / "processor_config.json").read_text())["image_processor"]
+    settings = {
+        name: images[name] for name in ("size", "patch_size", "image_mean", "image_std", "image_processor_type")
+    }
+    (folder / "processor_config.json").unlink()
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings | {"processor_class": "Glm46VProcessor"}))
+    source = load_model_source(Checkpoint.find(folder), None, {})
+    manifest = Bundle.open(exported("glm-ocr").bundle).manifest
+    assert (source.geometry, source.video.settings) == (manifest.geometry, manifest.video)
 
 
 def test_verify_pads_an_excerpt_of_a_long_clip_as_the_whole_clip_is_padded(exported, tmp_path):

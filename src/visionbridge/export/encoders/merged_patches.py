@@ -84,7 +84,7 @@ class PositionTable(nn.Module):
         super().__init__()
         if mode not in ("bilinear", "bicubic"):
             raise VisionBridgeError(f"A table of positions with {mode!r} interpolation is not supported.")
-        self.table = nn.Embedding.from_pretrained(table.detach().contiguous())  # type: ignore[no-untyped-call]
+        self.table = nn.Embedding.from_pretrained(table.detach().contiguous())
         self.side, self.mode, self.align_corners = math.isqrt(len(table)), mode, align_corners
 
     def forward(self, hidden: Tensor, patches: Tensor) -> Tensor:

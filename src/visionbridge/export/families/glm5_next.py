@@ -8,10 +8,13 @@ from transformers import PreTrainedConfig, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
 from visionbridge.bundle.video import VideoSettings
+from visionbridge.errors import VisionBridgeError
 from visionbridge.export.families import glm4v
 from visionbridge.export.processors import filter_of, size_of
 from visionbridge.export.processors.video import VideoSupport, video_processor
 from visionbridge.geometry import Padded
+
+_UNUSED_SIZE = {"longest_edge": 1}  # the processor's default, which it never reads
 
 
 def _rule(processor: Any, config: PreTrainedConfig, **more: Any) -> Padded:
@@ -23,6 +26,14 @@ def _rule(processor: Any, config: PreTrainedConfig, **more: Any) -> Padded:
     return Padded((side, side), filter_of(processor), most, least, merge=processor.merge_size, **more)
 
 
+def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Padded:
+    if (size := size_of(processor.image_processor.size)) != _UNUSED_SIZE:
+        raise VisionBridgeError(
+            f"This model's processor would ignore size={size}. Set min_image_tokens and max_image_tokens instead."
+        )
+    return _rule(processor.image_processor, config)
+
+
 def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Padded) -> VideoSupport:
     videos = video_processor(processor)
     settings = VideoSettings(glm4v.sampling(videos), _rule(videos, config, frames=2, whole_clip=True))
@@ -32,7 +43,7 @@ def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Padded) -> 
 FAMILY = replace(
     glm4v.FAMILY,
     model_types=("glm5_next",),
-    geometry=lambda processor, config: _rule(processor.image_processor, config),
+    geometry=geometry,
     layout=lambda processor, config: Layout(),
     video=video,
 )
