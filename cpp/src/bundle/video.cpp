@@ -90,6 +90,7 @@ VideoSettings parse_video_settings(const Json& value, const Manifest& manifest) 
 
   if (rule->graph_inputs() != manifest.geometry->graph_inputs())
     invalid("the video's geometry does not give the graph's inputs");
+  if (rule->is_lined() || manifest.geometry->is_lined()) invalid("video cannot go with a lined rule");
   if (!rule->gives_one_item()) invalid("the video's geometry must give one item for a frame");
   rule->accept_output(manifest.embeddings_per_item);
   if (video.pooled_side) {

@@ -18,8 +18,17 @@ class Area : public PairingRule {
     whole_clip_ = settings.flag("whole_clip", false);
     if (const auto cap = settings.nullable("cap")) cap_ = cap->positive(kLargestCeiling);
     if (const auto enlarge = settings.nullable("enlarge")) enlarge_ = enlarge->one_of({"truncated", "rounded"});
+    lined_ = settings.flag("lined", false);
     require_square_tile();
   }
+
+  void accept_output(int64_t embeddings_per_item) override {
+    if (lined_ && (embeddings_per_item != kDynamic || frames_ > 1))
+      invalid("geometry.lined needs an embedding for each merged patch, and no pairs of frames");
+  }
+
+  bool is_lined() const override { return lined_; }
+  int64_t newline_embeddings() const override { return lined_ ? 3 : 0; }
 
   PreprocessingPlan plan(Size image) const override { return bounded(image, most_, 1); }
 
@@ -96,6 +105,7 @@ class Area : public PairingRule {
   bool whole_clip_ = false;  // whether `least_` and `most_` bound all of a video's frames together
   int64_t cap_ = 0;          // a further bound on a video's pixels, or 0 if there is none
   std::string enlarge_;      // how an image with an edge shorter than a merged patch is enlarged, or empty
+  bool lined_ = false;
 };
 
 }  // namespace vb

@@ -1,4 +1,4 @@
-// The positions of a prompt's tokens: one axis, or M-RoPE's time, row and column.
+// The positions of a prompt's tokens: one axis, M-RoPE's three, or XD-RoPE's four.
 #include "prompting/prompts.hpp"
 #include "prompting/video.hpp"
 
@@ -14,6 +14,20 @@ int64_t item_time(const VideoLayout& layout, const vb_media_shape& video, size_t
   return int64_t(layout.seconds_first ? float(item) * step * scale : float(item) * (step * scale));
 }
 
+// Four axes that are all flat, except that in an image's lines the last three are column, row and image.
+void write_within_images(int64_t first, const Shapes& shapes, const size_t* slot, size_t length, int64_t* positions) {
+  for (size_t at = 0; at < 4 * length; ++at) positions[at] = first + int64_t(at % length);
+  for (size_t number = 0; number < shapes.size(); slot += shapes[number++].shape.tokens) {
+    const size_t line = shapes[number].shape.grid_columns + 1;
+    for (size_t token = 0; token + 2 < shapes[number].shape.tokens; ++token) {
+      int64_t* own = positions + slot[token + 1];
+      own[length] = int64_t(token % line);
+      own[2 * length] = int64_t(token / line);
+      own[3 * length] = int64_t(number);
+    }
+  }
+}
+
 }  // namespace
 
 void write_positions(const Text& text, const Shapes& shapes, const std::vector<size_t>& slots, size_t length,
@@ -23,6 +37,7 @@ void write_positions(const Text& text, const Shapes& shapes, const std::vector<s
     for (size_t at = 0; at < length; ++at) positions[at] = position++;
     return;
   }
+  if (text.layout.positions == "xdrope") return write_within_images(position, shapes, slots.data(), length, positions);
   size_t at = 0;
   const auto write = [&](int64_t time, int64_t row, int64_t column) {
     positions[at] = position + time;

@@ -47,6 +47,8 @@ class VideoSettings(Record, frozen=True):
     def check(self, image_rule: Geometry | None, embeddings_per_item: int | None) -> None:
         if image_rule is None or self.geometry.graph_inputs() != image_rule.graph_inputs():
             raise ValueError("the video's geometry does not give the graph's inputs")
+        if image_rule.is_lined or self.geometry.is_lined:
+            raise ValueError("video cannot go with a lined rule")
         if not self.geometry.gives_one_item:
             raise ValueError("the video's geometry must give one item for a frame")
         self.geometry.check(embeddings_per_item)

@@ -35,9 +35,21 @@ class Area(PairingRule, frozen=True, tag="area"):
     """For a video, a further bound: with `whole_clip` on each frame's pixels, and without on all of its items'."""
     enlarge: Literal["truncated", "rounded"] | None = None
     """If set, an image with an edge shorter than a merged patch counts as enlarged to one, and rounded in this way."""
+    lined: bool = False
+    """The graph's output ends with three more embeddings, from which the runtime makes lines: see `Rule.is_lined`."""
 
     def check(self, embeddings_per_item: int | None) -> None:
         self._require_square_tile()
+        if self.lined and (embeddings_per_item is not None or self.frames > 1):
+            raise ValueError("geometry.lined needs an embedding for each merged patch, and no pairs of frames")
+
+    @property
+    def is_lined(self) -> bool:
+        return self.lined
+
+    @property
+    def newline_embeddings(self) -> int:  # type: ignore[override]
+        return 3 * self.lined
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         return self._bounded(width, height, self.most, 1)

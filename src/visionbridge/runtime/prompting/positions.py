@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from visionbridge.bundle.text import Text, VideoLayout
+from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.prompting.video import item_seconds
 
@@ -15,6 +16,8 @@ def position_ids(
     layout = text.layout
     if layout.positions == "flat":
         return (mask.cumsum(1) - 1 + layout.first_position) * mask
+    if layout.positions == "xdrope":
+        return _within_images(mask.cumsum(1) - 1 + layout.first_position, slots, images) * mask
     # All of a span's embeddings start from one position, and the text goes on after its longest axis.
     steps, offsets = mask.copy(), np.zeros((3, *mask.shape), np.int64)
     for row, shown in enumerate(images):
@@ -25,6 +28,20 @@ def position_ids(
                 offsets[:, row, own], steps[row, own] = span, 0
                 steps[row, own[-1]] = max(*image.grid, span[0, -1] + 1)
     return (steps.cumsum(1) - steps + offsets + layout.first_position) * mask
+
+
+def _within_images(flat: np.ndarray, slots: np.ndarray, images: Sequence[Sequence[ImageFeatures]]) -> np.ndarray:
+    """Four axes that are all flat, except that in an image's lines the last three are column, row and image."""
+    positions = np.stack([flat] * 4)
+    for row, shown in enumerate(images):
+        places, start = np.flatnonzero(slots[row]), 0
+        for number, image in enumerate(shown):
+            own, start = places[start : start + len(image.embeddings)][1:-1], start + len(image.embeddings)
+            if len(own) != image.grid[0] * (image.grid[1] + 1):
+                raise VisionBridgeError(f"The grid of image {number} does not hold its embeddings.")
+            lines, columns = np.divmod(np.arange(len(own)), image.grid[1] + 1)
+            positions[1:, row, own] = columns, lines, np.full_like(lines, number)
+    return positions
 
 
 def _spans(video: VideoLayout | None, image: ImageFeatures) -> list[np.ndarray]:
