@@ -38,13 +38,13 @@ class ByLength(nn.Module):
 class Sam(nn.Module):
     """From `[batch, 3, edge, edge]` to the neck's output, `[batch, channels, patches down, patches across]`.
 
-    `edges` has one length in pixels, or two with the shorter first. With two, the edge may be a dynamic axis.
+    `edges` has one length in pixels, or two. With two, the edge may be a dynamic axis.
     """
 
     def __init__(self, vision: Any, edges: Sequence[int]) -> None:
         super().__init__()
         self.patches, self.neck = vision.patch_embed.projection, vision.neck
-        sides = [edge // self.patches.stride[0] for edge in edges]
+        sides = [edge // self.patches.stride[0] for edge in sorted(set(edges))]
         self.blocks = nn.ModuleList(Block(layer, sides) for layer in vision.layers)
         self.positions = None
         if (own := vision.pos_embed) is not None:
