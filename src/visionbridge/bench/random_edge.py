@@ -16,11 +16,11 @@ def lfm2_vl(
 ) -> tuple[PreTrainedModel, ProcessorMixin]:
     """A model and its processor. `projector` is that one's inner width, and `images` has the processor's settings."""
     vocabulary = tokenizer(*_LFM2_TOKENS)
-    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    layers: dict[str, Any] = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
     config = transformers.Lfm2VlConfig(
         vision_config={**vision, "model_type": "siglip2_vision_model", "vision_use_head": False},
         projector_hidden_size=projector,
-        **language(vocabulary, hidden, model_type="lfm2", **layers),
+        **language(vocabulary, hidden, model_type="lfm2", block_auto_adjust_ff_dim=False, **layers),
     )
     image_processor = transformers.Lfm2VlImageProcessor(encoder_patch_size=vision["patch_size"], **images)
     return randomized(config), transformers.Lfm2VlProcessor(image_processor, vocabulary, "{{ bos_token }}" + template())
