@@ -20,13 +20,13 @@ std::string nonempty_text(const Json& value) {
 // This runtime takes every frame that it is given. It checks these so that a bundle which opens here opens in Python.
 void check_sampling(Record sampling) {
   const std::string spacing = sampling["spacing"].one_of(
-      {"starts", "steps", "centres", "rounded", "truncated", "ticks", "whole_seconds", "whole_ticks"});
+      {"starts", "steps", "centres", "rounded", "truncated", "ticks", "whole_seconds", "whole_ticks", "tenths"});
   const int64_t most = sampling["most"].positive(kMostFrames);
   if (const auto fewest = sampling.optional("fewest"); fewest && fewest->positive(kMostFrames) > most)
     invalid("the video's fewest frames are more than its most");
   if (const auto fps = sampling.nullable("fps"))
     rate_of(*fps);
-  else if (spacing == "ticks" || spacing == "whole_seconds" || spacing == "whole_ticks")
+  else if (spacing == "ticks" || spacing == "whole_seconds" || spacing == "whole_ticks" || spacing == "tenths")
     invalid("the video's spacing needs an fps");
   for (const Json& entry : sampling.list("short_fps")) {
     const std::vector<Json> pair = entry.list(2, 2);
@@ -45,6 +45,8 @@ void check_layout(const VideoLayout& layout, const Manifest& manifest) {
       layout.newlines != manifest.geometry->newline_embeddings())
     invalid("the video's layout does not have the geometry's frames or newline");
   if (occurrences(layout.item, "{rows}") != 1) invalid("the video's item must hold {rows} once");
+  if (layout.as_image != text.layout.uneven)
+    invalid("the video's as_image must be set exactly if the layout is uneven");
   if (occurrences(layout.marker, text.marker) || occurrences(text.marker, layout.marker))
     invalid("neither the video's marker nor the image's may hold the other");
   if (!layout.wrapper.empty() && occurrences(layout.wrapper, layout.marker) != 1)
@@ -69,6 +71,7 @@ VideoLayout parse_video_layout(const Json& value, const Manifest& manifest) {
   layout.separator = record.text("separator", "");
   layout.end = record.text("end", "");
   layout.newlines = occurrences(layout.end, "{row}");
+  layout.as_image = record.flag("as_image", false);
   layout.wrapper = record.text("wrapper", "");
   layout.time = record.one_of("time", {"items", "seconds", "separate"});
   if (const auto rate = record.optional("positions_per_second")) layout.positions_per_second = rate_of(*rate);
@@ -91,7 +94,8 @@ VideoSettings parse_video_settings(const Json& value, const Manifest& manifest) 
   if (rule->graph_inputs() != manifest.geometry->graph_inputs())
     invalid("the video's geometry does not give the graph's inputs");
   if (rule->is_lined() || manifest.geometry->is_lined()) invalid("video cannot go with a lined rule");
-  if (!rule->gives_one_item()) invalid("the video's geometry must give one item for a frame");
+  const bool views = rule->has_views() && manifest.geometry->has_views() && !manifest.geometry->newline_embeddings();
+  if (!rule->gives_one_item() && !views) invalid("the video's geometry must give one item for a frame");
   rule->accept_output(manifest.embeddings_per_item);
   if (video.pooled_side) {
     const int64_t places = manifest.embeddings_per_item - manifest.geometry->newline_embeddings();

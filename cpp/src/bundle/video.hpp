@@ -18,6 +18,7 @@ struct VideoLayout {
   int64_t frames = 1;    // in one item
   int64_t newlines = 0;  // how many times `end` holds {row}
   double positions_per_second = 1;
+  bool as_image = false;
   bool seconds_first = false;  // an item's time is rounded in seconds, and then scaled
 };
 

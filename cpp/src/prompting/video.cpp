@@ -34,13 +34,14 @@ std::string with_one_decimal(double value) {
 
 }  // namespace
 
-std::string video_text(const VideoLayout& layout, const vb_media_shape& video) {
+std::string video_text(const VideoLayout& layout, const vb_media_shape& video, const std::string& frame_text) {
   const size_t items = item_count(layout, video), last = video.frames - 1;
   const auto duration = int64_t(video.timestamps[last]);
   std::string text = replaced(
       replaced(layout.start, "{count}", in_words(video.frames)), "{duration}",
       std::to_string(duration / 3600) + ":" + two_digits(duration / 60 % 60) + ":" + two_digits(duration % 60));
-  const std::string placeholders = repeated(layout.placeholder, (video.shape.tokens - layout.newlines) / items);
+  const std::string placeholders =
+      frame_text.empty() ? repeated(layout.placeholder, (video.shape.tokens - layout.newlines) / items) : frame_text;
   for (size_t index = 0; index < items; ++index) {
     // A pair's time is the middle of its frames'.
     const size_t first = index * layout.frames;

@@ -12,6 +12,7 @@ inline size_t item_count(const VideoLayout& layout, const vb_media_shape& video)
 }
 
 // The shape must have passed check_shape.
-std::string video_text(const VideoLayout& layout, const vb_media_shape& video);
+// `frame_text` replaces each item's {rows}, if that is more than its placeholders.
+std::string video_text(const VideoLayout& layout, const vb_media_shape& video, const std::string& frame_text = "");
 
 }  // namespace vb

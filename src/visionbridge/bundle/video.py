@@ -17,9 +17,12 @@ Rate = Annotated[float, Meta(gt=0, le=1000)]
 class Sampling(Record, frozen=True):
     """Which frames are taken by default: `fps` of them for each second, within the bounds, or else `most`."""
 
-    spacing: Literal["starts", "steps", "centres", "rounded", "truncated", "ticks", "whole_seconds", "whole_ticks"]
+    spacing: Literal[
+        "starts", "steps", "centres", "rounded", "truncated", "ticks", "whole_seconds", "whole_ticks", "tenths"
+    ]
     """`starts`, `steps` and `centres` cut the video into equal parts. `rounded` and `truncated` go from first frame to
-    last. The others take the first frame after each tick of a clock, and differ in where they stop."""
+    last. The others take the first frame after each tick of a clock, and differ in where they stop. But
+    `tenths` takes the frame that is shown at each tick, and for a long video at evenly spread tenths of a second."""
     most: FrameCount
     fps: Rate | None = None
     fewest: FrameCount = 1
@@ -32,13 +35,13 @@ class Sampling(Record, frozen=True):
 
     @property
     def follows_clock(self) -> bool:
-        return self.spacing in ("ticks", "whole_seconds", "whole_ticks")
+        return self.spacing in ("ticks", "whole_seconds", "whole_ticks", "tenths")
 
 
 class VideoSettings(Record, frozen=True):
     sampling: Sampling
     geometry: Geometry
-    """The rule for one frame. It must give one item."""
+    """The rule for one frame. It must give one item, or views with no newline."""
     pooled_side: Count | None = None
     """If set, each frame's square of embeddings is resampled bilinearly to this side."""
     most_tokens: PositiveInt32 | None = None
@@ -49,7 +52,8 @@ class VideoSettings(Record, frozen=True):
             raise ValueError("the video's geometry does not give the graph's inputs")
         if image_rule.is_lined or self.geometry.is_lined:
             raise ValueError("video cannot go with a lined rule")
-        if not self.geometry.gives_one_item:
+        views = self.geometry.has_views and image_rule.has_views and not image_rule.newline_embeddings
+        if not (self.geometry.gives_one_item or views):
             raise ValueError("the video's geometry must give one item for a frame")
         self.geometry.check(embeddings_per_item)
         if self.sampling.fewest > self.sampling.most:

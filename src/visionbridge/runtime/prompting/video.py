@@ -1,5 +1,6 @@
 """The text that replaces a video's marker, with its frames' times and numbers."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 import numpy as np
@@ -44,10 +45,12 @@ def item_seconds(layout: VideoLayout, video: ImageFeatures) -> np.float32:
     return np.float32(layout.frames / (video.rate or 1))
 
 
-def video_text(layout: VideoLayout, video: ImageFeatures) -> str:
+def video_text(layout: VideoLayout, video: ImageFeatures, frame_text: Callable[[int], str] | None = None) -> str:
+    """`frame_text` writes an item of so many embeddings, if that is more than its placeholders."""
     assert video.timestamps is not None
     times, tokens = item_times(layout, video).tolist(), len(video.embeddings) - layout.end.count("{row}")
-    item = layout.item.replace("{rows}", layout.placeholder * (tokens // len(times)))
+    count = tokens // len(times)
+    item = layout.item.replace("{rows}", frame_text(count) if frame_text else layout.placeholder * count)
     items = (
         item.replace("{number}", str(number))
         .replace("{seconds}", f"{time:.1f}")
