@@ -32,6 +32,14 @@ void require_finite(const float* embeddings, size_t values, const std::string& p
          " tower gave NaN or infinity for this input. Use precision bf16 or fp32 for it.");
 }
 
+// One for each tile, picture or view, in all of a video's frames.
+std::vector<Cut> items_of(const PreprocessingPlan& plan) {
+  if (!plan.clip) return plan.native ? plan.cuts : std::vector<Cut>(plan.tiles);
+  std::vector<Cut> cuts;
+  for (int64_t item = 0; item < plan.clip->items; ++item) cuts.insert(cuts.end(), plan.cuts.begin(), plan.cuts.end());
+  return cuts;
+}
+
 // Runs items of one shape through the tower. Equal items are run once, and their embeddings copied. `device`, if any,
 // has the layout of `embeddings`.
 void run_group(const PreparedBatch& prepared, const Backend& backend, Grid grid, const std::vector<Item>& items,
@@ -110,9 +118,7 @@ void encode(const PreparedBatch& prepared, const Backend& backend, float* embedd
     in_place &= !needs_postprocess(manifest, plan);
     const char* pixels = reinterpret_cast<const char*>(media.tiles.get());
     const int64_t frames = plan.clip ? manifest.geometry->frames_in_item() : 1;
-    for (const Cut& cut : plan.clip     ? std::vector<Cut>(plan.clip->items, plan.cuts[0])
-                          : plan.native ? plan.cuts
-                                        : std::vector<Cut>(plan.tiles)) {
+    for (const Cut& cut : items_of(plan)) {
       // A pair of frames has twice the pixels of one picture, and as many embeddings.
       const int64_t tiles = cut.rows * cut.columns;
       const int64_t places = manifest.geometry->embeddings(cut) + manifest.geometry->newline_embeddings();

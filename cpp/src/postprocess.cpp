@@ -71,11 +71,15 @@ float* by_layer(const Manifest& manifest, int64_t count, const float* tiles, flo
 float* order_views(const Manifest& manifest, const PreprocessingPlan& plan, const float* views, float* target) {
   const int64_t hidden = manifest.hidden_size, count = plan.grid.rows * plan.grid.columns;
   const int64_t kept = plan.tile_tokens * hidden, stride = kept + manifest.geometry->newline_embeddings() * hidden;
-  const int64_t overview = plan.tokens * hidden - count * kept;
-  std::copy_n(views + count * stride, overview, target + (plan.overview_first ? 0 : count * kept));
-  for (int64_t tile = 0; tile < count; ++tile)
-    std::copy_n(views + tile * stride, kept, target + (plan.overview_first ? overview : 0) + tile * kept);
-  return target + plan.tokens * hidden;
+  const int64_t frames = plan.clip ? plan.clip->items : 1, overview = plan.tokens / frames * hidden - count * kept;
+  for (int64_t frame = 0; frame < frames; ++frame) {
+    std::copy_n(views + count * stride, overview, target + (plan.overview_first ? 0 : count * kept));
+    for (int64_t tile = 0; tile < count; ++tile)
+      std::copy_n(views + tile * stride, kept, target + (plan.overview_first ? overview : 0) + tile * kept);
+    views += count * stride + overview;
+    target += count * kept + overview;
+  }
+  return target;
 }
 
 // The graph gives the merged patches' embeddings, and then the opening, the newline and the closing.
@@ -100,9 +104,9 @@ bool needs_postprocess(const Manifest& manifest, const PreprocessingPlan& plan) 
 float* postprocess(const Manifest& manifest, const PreprocessingPlan& plan, const float* tiles, float* target) {
   const int64_t hidden = manifest.hidden_size;
   if (manifest.geometry->is_lined()) return in_lines(plan.grid, hidden, tiles, target);
+  if (plan.tile_tokens) return order_views(manifest, plan, tiles, target);
   if (plan.clip) return join(manifest, *plan.clip, tiles, target);
   if (has_layers_in_tiles(manifest, plan)) return by_layer(manifest, plan.tiles, tiles, target);
-  if (plan.tile_tokens) return order_views(manifest, plan, tiles, target);
   if (!plan.unpadding) return std::copy_n(tiles, plan.tokens * (1 + manifest.deepstack) * hidden, target);
   const Unpadding& kept = *plan.unpadding;
   const int64_t side = kept.side, places = side * side, tile_values = (places + 1) * hidden;

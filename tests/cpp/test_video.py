@@ -13,7 +13,9 @@ from support import encoded, pictures
 from videos import VIDEO_FAMILIES
 
 from visionbridge import Encoder, ImageFeatures, Video, VisionBridgeError
-from visionbridge.runtime.prompting.video import video_text
+from visionbridge.runtime.prompting.prompts import image_text
+from visionbridge.runtime.requests import Options
+from visionbridge.runtime.video_requests import VideoRequest
 
 IMAGES = pictures((70, 100), (48, 32))
 CLIPS = [
@@ -77,8 +79,11 @@ def clip_sizes():
 def expected_of_clips(encoder):
     for clip in (blank(*size) for size in CLIPS):
         tokens, times = encoder.count_tokens(clip), np.array(clip.timestamps)
-        features = ImageFeatures(np.empty((tokens, 0)), (0, 0), timestamps=times, duration=times[-1])
-        yield {"tokens": tokens, "text": video_text(encoder.text.video, features)}
+        plan = VideoRequest.open(clip, "a clip", encoder.manifest, Options()).frame_plan
+        features = ImageFeatures(
+            np.empty((tokens, 0)), plan.grid, timestamps=times, duration=times[-1], tile_tokens=plan.tile_tokens
+        )
+        yield {"tokens": tokens, "text": image_text(encoder.text, features)}
 
 
 @pytest.mark.parametrize("name", VIDEO_FAMILIES)

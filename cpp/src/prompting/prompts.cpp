@@ -37,13 +37,12 @@ std::string spaced(const Layout& layout, std::string piece) {
   return replaced(replaced(piece.substr(first, last - first), "_", " "), "\n", " ");
 }
 
-std::string image_text(const Text& text, const vb_shape& shape) {
-  const Layout& layout = text.layout;
+// For an image, or one frame.
+std::string picture_text(const Layout& layout, const std::string& placeholder, const vb_shape& shape) {
   if (!layout.tile || !shape.grid_rows) {
-    const std::string placeholders =
-        layout.line_break.empty()
-            ? repeated(text.placeholder, shape.tokens)
-            : repeated(repeated(text.placeholder, shape.grid_columns), shape.grid_rows, layout.line_break);
+    const std::string placeholders = layout.line_break.empty() ? repeated(placeholder, shape.tokens)
+                                                               : repeated(repeated(placeholder, shape.grid_columns),
+                                                                          shape.grid_rows, layout.line_break);
     return replaced(layout.single, "{rows}", placeholders);
   }
   std::string result = layout.grid_start;
@@ -59,14 +58,19 @@ std::string image_text(const Text& text, const vb_shape& shape) {
   const size_t tiles = shape.grid_rows * shape.grid_columns;
   const size_t in_tile = layout.uneven ? shape.tile_tokens : shape.tokens / (tiles + 1);
   const size_t in_overview = layout.uneven ? shape.tokens - tiles * in_tile : in_tile;
-  const std::string grid = replaced(result, "{rows}", repeated(text.placeholder, in_tile));
-  const std::string overview = replaced(layout.overview, "{rows}", repeated(text.placeholder, in_overview));
+  const std::string grid = replaced(result, "{rows}", repeated(placeholder, in_tile));
+  const std::string overview = replaced(layout.overview, "{rows}", repeated(placeholder, in_overview));
   return layout.overview_first ? overview + grid : grid + overview;
 }
 
 std::string media_text(const Text& text, const vb_media_shape& media) {
   check_shape(text, media);
-  return media.frames ? video_text(*text.video, media) : image_text(text, media.shape);
+  if (!media.frames) return picture_text(text.layout, text.placeholder, media.shape);
+  const VideoLayout& video = *text.video;
+  if (!video.as_image) return video_text(video, media);
+  vb_shape frame = media.shape;
+  frame.tokens /= media.frames;
+  return video_text(video, media, picture_text(text.layout, video.placeholder, frame));
 }
 
 // The pieces of text around the markers. `are_videos` gets each marker's kind.
@@ -102,8 +106,9 @@ void check_shape(const Text& text, const vb_media_shape& media) {
   bool sound = shape.tokens && shape.tokens <= kMostTokens && shape.grid_rows <= kMostTokens &&
                shape.grid_columns <= kMostTokens && shape.grid_rows * shape.grid_columns <= kMostTokens;
   if (sound && text.layout.uneven && shape.grid_rows)
-    sound = shape.tile_tokens && shape.tile_tokens <= kMostTokens &&
-            shape.tile_tokens * shape.grid_rows * shape.grid_columns <= shape.tokens;
+    sound =
+        shape.tile_tokens && shape.tile_tokens <= kMostTokens &&
+        shape.tile_tokens * shape.grid_rows * shape.grid_columns <= shape.tokens / std::max<size_t>(media.frames, 1);
   if (media.frames) {
     if (!text.video) fail(VB_UNAVAILABLE, "This shape is a video's, and this bundle takes none.");
     check_timestamps(media.timestamps, media.frames);
@@ -138,9 +143,11 @@ std::string expand_prompt(const Text& text, const std::string& prompt, const Sha
       fail(VB_INVALID_ARGUMENT, "Marker ", index, " is for ", are_videos[index] ? "videos" : "images",
            ", and was given the other kind of shape.");
   std::string result = has_first_token(text, prompt) ? "" : layout.start;
-  for (size_t index = 0, images = 0; index <= count; ++index) {
+  size_t counts[2] = {};  // images and videos are counted apart
+  for (size_t index = 0; index <= count; ++index) {
     std::string piece = spaced(layout, pieces[index]);
-    if (index < count && !are_videos[index]) piece += replaced(layout.label, "{index}", std::to_string(images++));
+    if (index < count && (!are_videos[index] || text.video->as_image))
+      piece += replaced(layout.label, "{index}", std::to_string(counts[are_videos[index]]++));
     result += index < count ? piece + media_text(text, shapes[index]) : layout.after_images + piece + layout.end;
   }
   result = replaced(result, layout.fence + layout.fence, layout.fence);

@@ -89,11 +89,15 @@ class VideoLayout(Record, frozen=True):
     """For messages that hold a video, if the usual template is not used for those."""
     seconds_first: bool = False
     """An item's time is rounded to float32 in seconds, and then scaled. Otherwise the step between items is scaled."""
+    as_image: bool = False
+    """An item's `{rows}` is all that an image's layout writes. The video has its label, among videos alone."""
 
     def check(self, text: "Text") -> None:
         """Raise ValueError if the fields cannot make a sound prompt beside those for images."""
         if self.item.count("{rows}") != 1:
             raise ValueError("the video's item must hold {rows} once")
+        if self.as_image != text.layout.uneven:
+            raise ValueError("the video's as_image must be set exactly if the layout is uneven")
         if self.marker in text.image_marker or text.image_marker in self.marker:
             raise ValueError("neither the video's marker nor the image's may hold the other")
         if self.wrapper and self.wrapper.count(self.marker) != 1:

@@ -107,7 +107,7 @@ class VideoComparison:
             results.append(result := VideoResult(name, own.result(), request.frame_plan.grid, {}, [], whole))
             if features is None or not result.rows.metrics:
                 continue
-            if self._keep_pictures and manifest.spatial:
+            if self._keep_pictures and manifest.spatial and not clip.views:  # those are shown without an overlay
                 cosines, _ = token_errors(with_deepstack(features), clip.embeddings)
                 errors = np.maximum(1 - cosines[: len(features.embeddings) - newline_embeddings(manifest)], 0)
                 result.token_errors = dict(enumerate(errors.reshape(request.items, -1).tolist()))

@@ -63,13 +63,13 @@ def test_export_gates_video_and_every_variant_takes_it(own):
 def test_the_frames_are_those_that_the_processor_takes(own, total, rate):
     sampling, videos = Encoder.load(own.bundle, "cpu").manifest.video.sampling, own.processor.video_processor
     metadata = VideoMetadata(total, rate, duration=total / rate)
-    # SmolVLM's num_frames is only a bound, and GLM ignores it.
-    counts = () if type(videos).__name__.startswith(("Smol", "Glm")) else (6, 7)
+    # SmolVLM's num_frames is only a bound, and GLM and MiniCPM ignore it.
+    counts = () if type(videos).__name__.startswith(("Smol", "MiniCPM", "Glm")) else (6, 7)
     default = {"fps": sampling.fps} if sampling.fps else {"num_frames": sampling.most}
     for ours, theirs in [((None, None), default), *[((None, n), {"num_frames": n}) for n in counts]]:
         found = frame_indices(sampling, total, rate, frame_count(sampling, total, rate, *ours))
         if sampling.follows_clock:  # its processor fills the last pair at once, and we do so as it is encoded
-            found = np.pad(found, (0, len(found) % 2), "edge")
+            found = np.pad(found, (0, -len(found) % sampling.multiple), "edge")
         assert found.tolist() == np.asarray(videos.sample_frames(metadata, **theirs)).tolist()
 
 

@@ -48,6 +48,8 @@ class Calls:
     """From one image's inputs and the image processor: each tile or picture, `[3, height, width]`, in our order."""
     frames: Callable[[Inputs, Any], Tensor] = stacked_frames
     """From one video's inputs and the video processor: its frames, `[frames, 3, height, width]`."""
+    frame_views: Callable[[Inputs, Any, int], Sequence[Sequence[Tensor]]] | None = None
+    """In place of `frames`, under a rule that makes views. It also takes the number of frames, and gives each one's."""
     features: Callable[[PreTrainedModel, Inputs], Nested] = image_features
     """From the base model and the inputs: the embeddings."""
     picture_inputs: Callable[[Tensor, BaseImageProcessor], Inputs] | None = None

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.transforms.v2 import functional
 from transformers.image_utils import pil_torch_interpolation_mapping
 from transformers.video_utils import VideoMetadata
@@ -19,12 +20,14 @@ from visionbridge.export.checks.items import grid_batch
 from visionbridge.export.checks.reference import Inputs, Reference
 from visionbridge.export.checks.reference_outputs import Case
 from visionbridge.export.processors.settings import using_processor
-from visionbridge.geometry.plans import Cut, Pad, PreprocessingPlan, Resize
+from visionbridge.geometry.plans import Cut, Pad, PreprocessingPlan, Resize, Restart, Step
+from visionbridge.records import Size
 from visionbridge.runtime.backends.base import Backend, NotFiniteError
 from visionbridge.runtime.batching import BatchKey
 from visionbridge.runtime.cache import FeatureCache
 from visionbridge.runtime.features import ImageFeatures
 from visionbridge.runtime.media.synthetic import scene
+from visionbridge.runtime.media.tiling import make_tiles
 from visionbridge.runtime.media.video.clips import Video
 from visionbridge.runtime.pipeline import encode_all, tiles_made_by
 from visionbridge.runtime.prompting.prompts import Prompter
@@ -49,6 +52,8 @@ class ReferenceClip:
     """`[frames, height, width, 3]` uint8, after resizing, with the last repeated if a pair lacks one."""
     embeddings: np.ndarray
     """`[tokens, hidden]`, with any DeepStack layers after the rest."""
+    views: tuple[Size, ...] = ()
+    """If each frame became views, their sizes. In `frames` they are then above one another, from the left edge."""
 
     @classmethod
     def run(cls, reference: Reference, request: VideoRequest, among: int | None = None) -> "ReferenceClip":
@@ -72,11 +77,12 @@ class ReferenceClip:
                 return_tensors="pt",
                 **options,
             )
-            pixels = reference.calls.frames(inputs, reference.processor.video_processor).permute(0, 2, 3, 1).numpy()
+            values, views = _frames_of(reference, inputs, len(decoded))
+            pixels = values.permute(0, 2, 3, 1).numpy()
             embeddings = reference.video_embeddings(inputs)
         normalization = Normalization.of(reference.image_processor)
         frames = ((pixels - normalization.shift) / normalization.scale).round().clip(0, 255).astype(np.uint8)
-        return cls(request, text, inputs, frames, embeddings)
+        return cls(request, text, inputs, frames, embeddings, views)
 
     def pixel_pairs(self, backend: Backend) -> list[tuple[np.ndarray, np.ndarray]]:
         """Ours and the processor's tiles, for each item."""
@@ -89,11 +95,7 @@ class ReferenceClip:
 
     def encoded_by(self, backend: Backend) -> ImageFeatures:
         """From the processor's own pixels, so that resizing is not judged twice."""
-        request, (height, width) = self.request, self.frames.shape[1:3]
-        plan = request.frame_plan
-        whole = PreprocessingPlan(
-            plan.tile, (Cut(height // plan.tile[1], width // plan.tile[0]),), plan.grid, plan.native
-        )
+        request, (height, width), whole = self.request, self.frames.shape[1:3], self._cutting()
         resized = replace(request.recording, size=(width, height), frames=lambda indices: self.frames[: len(indices)])
         with backend.session() as session:
             (features,), _ = encode_all(
@@ -117,11 +119,34 @@ class ReferenceClip:
         batch = key.batch(manifest.geometry, tiles.reshape(items, -1, *tiles.shape[1:]))
         return batch, layers.swapaxes(0, 1).reshape(items, -1, manifest.hidden_size)
 
+    def _cutting(self) -> PreprocessingPlan:
+        """The plan that only cuts each of `frames`."""
+        plan, steps, top = self.request.frame_plan, list[Step](), 0
+        for width, height in self.views or [(self.frames.shape[2], self.frames.shape[1])]:
+            steps += [Restart((0, top, width, top + height))] if self.views else []
+            steps.append(Cut(height // plan.tile[1], width // plan.tile[0]))
+            top += height
+        return replace(plan, steps=tuple(steps), unpadding=None)
+
     def _tiles(self) -> np.ndarray:
+        if self.views:
+            return np.concatenate([make_tiles(Image.fromarray(frame), self._cutting()) for frame in self.frames])
         rule = self.request.manifest.geometry
         assert rule is not None
         items = grid_batch(rule, self.frames).items if rule.is_native else self.frames
         return np.ascontiguousarray(items.reshape(-1, *items.shape[-3:]))
+
+
+def _frames_of(reference: Reference, inputs: Inputs, count: int) -> tuple[torch.Tensor, tuple[Size, ...]]:
+    """The processor's frames, `[frames, 3, height, width]`, and the sizes of any views that each is made of."""
+    videos = reference.processor.video_processor
+    if reference.calls.frame_views is None:
+        return reference.calls.frames(inputs, videos), ()
+    frames = reference.calls.frame_views(inputs, videos, count)
+    widest = max(view.shape[2] for view in frames[0])
+    padded = ([functional.pad(view, [0, 0, widest - view.shape[2], 0]) for view in views] for views in frames)
+    sizes = tuple((view.shape[2], view.shape[1]) for view in frames[0])
+    return torch.stack([torch.cat(views, dim=1) for views in padded]), sizes
 
 
 def _sized(reference: Reference, request: VideoRequest, decoded: np.ndarray, among: int) -> tuple[Any, dict[str, Any]]:

@@ -4,12 +4,12 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 
-from visionbridge.bundle.text import Text
+from visionbridge.bundle.text import Layout, Text
 from visionbridge.errors import ContextError, VisionBridgeError, shortened
 from visionbridge.runtime.features import Features, ImageFeatures, flatten, images_by_prompt
 from visionbridge.runtime.prompting.escaping import MARK, AddedToken, added_tokens, dropping_marks, unescape
@@ -55,10 +55,16 @@ def image_text(text: Text, image: ImageFeatures) -> str:
     if image.timestamps is not None:
         if text.video is None:
             raise VisionBridgeError("These embeddings are a video's, and this bundle takes none.")
-        return video_text(text.video, image)
-    layout, (down, across), count = text.layout, image.grid, len(image.embeddings)
+        frame_text = partial(_picture_text, text.layout, text.video.placeholder, image)
+        return video_text(text.video, image, frame_text if text.video.as_image else None)
+    return _picture_text(text.layout, text.placeholder, image, len(image.embeddings))
+
+
+def _picture_text(layout: Layout, placeholder: str, image: ImageFeatures, count: int) -> str:
+    """For an image, or one frame, that has `count` embeddings."""
+    down, across = image.grid
     if layout.tile is None or not down:
-        lines = [text.placeholder * across] * down if layout.line_break else [text.placeholder * count]
+        lines = [placeholder * across] * down if layout.line_break else [placeholder * count]
         return layout.single.replace("{rows}", layout.line_break.join(lines))
     in_tile = in_overview = count // (down * across + 1)
     if layout.uneven:
@@ -76,18 +82,19 @@ def image_text(text: Text, image: ImageFeatures) -> str:
             for column in range(1, across + 1)
         )
         parts += [layout.row_separator if row else "", layout.tile_separator.join(tiles), layout.row_end]
-    grid = "".join(parts).replace("{rows}", text.placeholder * in_tile)
-    overview = layout.overview.replace("{rows}", text.placeholder * in_overview)
+    grid = "".join(parts).replace("{rows}", placeholder * in_tile)
+    overview = layout.overview.replace("{rows}", placeholder * in_overview)
     return overview + grid if layout.overview_first else grid + overview
 
 
 def _labelled_texts(text: Text, images: Sequence[ImageFeatures]) -> Iterator[str]:
-    """What replaces each marker of one prompt. Videos have no label, and are not counted."""
-    index = 0
+    """What replaces each marker of one prompt. Its images and its videos are counted apart."""
+    counts = [0, 0]
     for image in images:
-        is_image = image.timestamps is None
-        yield text.layout.label.replace("{index}", str(index)) * is_image + image_text(text, image)
-        index += is_image
+        is_video = image.timestamps is not None
+        label = "" if is_video and not (text.video and text.video.as_image) else text.layout.label
+        yield label.replace("{index}", str(counts[is_video])) + image_text(text, image)
+        counts[is_video] += 1
 
 
 def _split_at_markers(how: Text, text: str) -> list[str]:
