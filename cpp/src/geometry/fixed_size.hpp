@@ -20,10 +20,15 @@ class FixedSize : public TiledRule {
     corner_fill_ = colour(settings, "corner_fill");
     if (corner_fill_ && (shorter_edge_ || !(size_ == tile) || square_fill_ || tall_first_))
       invalid("geometry.corner_fill needs a resize to the tile, and no square_fill or tall_first");
+    if (const auto least = settings.nullable("least_edge")) least_edge_ = least->positive();
+    const bool holds_it = !shorter_edge_ && size_ == tile && tile.width == tile.height && least_edge_ <= tile.width;
+    if (least_edge_ && !(square_fill_ && holds_it))
+      invalid("geometry.least_edge needs a square_fill, and a resize to a square tile that holds it");
   }
 
   PreprocessingPlan plan(Size image) const override {
     if (corner_fill_) return in_corner(image);
+    if (least_edge_) return in_centre(image);
     PreprocessingPlan plan;
     Size size = image;
     if (square_fill_ && size.width != size.height) {
@@ -69,6 +74,13 @@ class FixedSize : public TiledRule {
     return {{stretch(size), Pad{tile, *corner_fill_, false}, Cut{}}};
   }
 
+  PreprocessingPlan in_centre(Size image) const {
+    const double scale = ratio(tile.width, longer(image));
+    const auto scaled = [&](int64_t edge) { return std::max(int64_t(std::nearbyint(edge * scale)), least_edge_); };
+    return {{stretch({scaled(image.width), scaled(image.height)}), Pad{tile, *square_fill_}, Cut{}}};
+  }
+
+  int64_t least_edge_ = 0;    // 0 if the image is padded before it is resized
   int64_t shorter_edge_ = 0;  // 0 if the image is resized to `size_`
   Size size_;
   std::optional<Colour> square_fill_, corner_fill_;

@@ -14,7 +14,7 @@ from visionbridge.geometry.plans import (
     stretch,
 )
 from visionbridge.geometry.rule import Rule, TiledRule, too_thin
-from visionbridge.records import LARGEST_LENGTH, Size
+from visionbridge.records import LARGEST_LENGTH, Positive, Size
 
 
 class FixedSize(TiledRule, frozen=True, tag="fixed"):
@@ -29,6 +29,8 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
     """The height is resampled first if it shrinks, and by over twice as many pixels as the width, as in Pillow 13."""
     corner_fill: tuple[int, int, int] | None = None
     """If set, the image is instead scaled to fit the tile, and padded with this on its right and below it."""
+    least_edge: Positive | None = None
+    """If set, the image is scaled to fit the tile before it is padded to a square, and keeps at least this edge."""
 
     def check(self, embeddings_per_item: int | None) -> None:
         super().check(embeddings_per_item)
@@ -40,10 +42,19 @@ class FixedSize(TiledRule, frozen=True, tag="fixed"):
             raise ValueError("geometry.corner_fill must be levels from 0 to 255")
         if self.corner_fill and (self.resize != self.tile or self.square_fill or self.tall_first):
             raise ValueError("geometry.corner_fill needs a resize to the tile, and no square_fill or tall_first")
+        if self.least_edge and not (
+            self.square_fill and self.resize == self.tile and self.least_edge <= self.tile[0] == self.tile[1]
+        ):
+            raise ValueError("geometry.least_edge needs a square_fill, and a resize to a square tile that holds it")
 
     def plan(self, width: int, height: int) -> PreprocessingPlan:
         if self.corner_fill is not None:
             return self._in_corner(width, height, self.corner_fill)
+        if self.least_edge and self.square_fill:
+            scale = self.tile[0] / max(width, height)
+            size = max(round(width * scale), self.least_edge), max(round(height * scale), self.least_edge)
+            padding = centred(size, self.tile, self.square_fill)
+            return PreprocessingPlan(self.tile, (stretch(size, self.filter), padding, Cut()))
         steps: list[Step] = []
         if self.square_fill is not None and width != height:
             side = max(width, height)
