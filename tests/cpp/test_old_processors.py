@@ -12,6 +12,7 @@ from native import built
 from support import pictures, relative_error
 
 from visionbridge import Encoder
+from visionbridge.runtime.backends.onnx_runtime import open_session
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user, which scripts/test gets"
@@ -40,3 +41,13 @@ def test_int8_gives_the_same_embeddings_without_vnni(name, exported, tmp_path):
     assert relative_error(cpp, python) < 1e-4
     assert relative_error(python, here.embeddings) < 0.01
     assert relative_error(plain, here.embeddings) > 0.02  # so the emulated processor does saturate
+
+
+@pytest.mark.skipif(not sys.platform.startswith("linux"), reason="reads the processor's flags")
+def test_the_slower_exact_kernel_is_used_only_without_vnni():
+    entry = open_session(RELEASED / "format-2/int8.runtime.onnx").get_session_options().get_session_config_entry
+    if "vnni" in Path("/proc/cpuinfo").read_text():
+        with pytest.raises(RuntimeError, match="x64quantprecision"):
+            entry("session.x64quantprecision")
+    else:
+        assert entry("session.x64quantprecision") == "1"

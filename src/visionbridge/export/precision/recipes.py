@@ -67,7 +67,7 @@ class Recipe:
 def rotation(size: int) -> np.ndarray:
     """An orthogonal matrix that spreads each channel over all: Hadamard's for a power of two, or else Hartley's."""
     if size.bit_count() == 1:
-        signs = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1), np.ones((1, 1)))
+        signs: np.ndarray = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1), np.ones((1, 1)))
         return (signs / size**0.5).astype(np.float32)
     angles = np.outer(np.arange(size), np.arange(size)) * (2 * np.pi / size)
     return ((np.cos(angles) + np.sin(angles)) / size**0.5).astype(np.float32)

@@ -4,7 +4,7 @@ import mmap
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,8 @@ def open_session(
     # With these it keeps a plan for every shape that it sees, and buffers long past their use: three times the memory.
     options.enable_mem_pattern = options.enable_mem_reuse = False
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own, which frees values soonest
-    # On x86 without VNNI the usual INT8 kernel saturates. This picks an exact one there, and changes nothing elsewhere.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if _int8_saturates():  # This picks an exact kernel, which with VNNI would have half the speed of the usual one.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     # Our graphs say which products are integer. Left to guess, it fuses FP8 Q/DQ into an operator that has no FP8.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     providers: list[Any] = ["CPUExecutionProvider"]
@@ -99,6 +99,22 @@ def open_session(
     if gpu is not None:
         refuse_cpu(session)
     return session
+
+
+@cache
+def _int8_saturates() -> bool:
+    """Whether the usual integer kernel is wrong on large values, as it is on x86 without VNNI.
+
+    The graph is one `MatMulInteger`.
+    """
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    graph = Path(__file__).with_name("integer_product.onnx").read_bytes()
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    (product,) = session.run(None, {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)})
+    return bool((product != 64 * 255 * 127).any())
 
 
 def refuse_cpu(session: Any) -> None:
