@@ -26,7 +26,7 @@ from visionbridge.export.tracing import quietly
 from visionbridge.geometry import plan_image
 from visionbridge.runtime import load_image
 from visionbridge.runtime.backends.openvino.library import import_openvino
-from visionbridge.runtime.postprocess.ordering import in_llm_order
+from visionbridge.runtime.postprocess.ordering import in_llm_order, joined_items
 
 Peer = Callable[[Sequence[bytes]], Tensor]
 """Takes image files, and returns all their embeddings, `[tokens, hidden]`, once the device has computed them."""
@@ -150,8 +150,9 @@ def openvino_defaults(source: TowerSource, bundle: Bundle) -> Peer:
         outputs = []
         for image in map(load_image, files):
             items = our_items(source.geometry, image, instruction)
-            output = np.concatenate([request.infer({name: item.items, **item.tables})[0] for item in items])
-            features = in_llm_order(bundle.manifest, plan_image(source.geometry, *image.size), output)
+            plan = plan_image(source.geometry, *image.size)
+            output = joined_items(plan, [request.infer({name: item.items, **item.tables})[0] for item in items])
+            features = in_llm_order(bundle.manifest, plan, output)
             outputs.append([features.embeddings, *(features.deepstack if features.deepstack is not None else ())])
         return torch.from_numpy(np.concatenate([image[layer] for layer in range(layers) for image in outputs]))
 

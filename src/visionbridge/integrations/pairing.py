@@ -49,11 +49,11 @@ def patch_grid(bridge: Bridge, image: ImageFeatures) -> list[int] | None:
             "This stack places embeddings on a whole grid, so selected ones would get wrong positions."
         )
     video = bridge.text.video
-    return [1 if video is None or image.timestamps is None else len(item_times(video, image)), *grid]
+    return [1 if video is None or not image.is_video else len(item_times(video, image)), *grid]
 
 
 def kind_of(image: ImageFeatures) -> str:
-    return "image" if image.timestamps is None else "video"
+    return "video" if image.is_video else "image"
 
 
 def by_kind(images: Sequence[ImageFeatures]) -> dict[str, list[ImageFeatures]]:

@@ -39,6 +39,10 @@ class ImageFeatures:
     """If the tiles differ in size from the whole image, the embeddings in each of them. `grid` then counts tiles."""
 
     @property
+    def is_video(self) -> bool:
+        return self.timestamps is not None
+
+    @property
     def nbytes(self) -> int:
         return int(self.embeddings.nbytes + (0 if self.deepstack is None else self.deepstack.nbytes))
 

@@ -86,7 +86,7 @@ def one_turn(question: str, images: Sequence[Any]) -> Messages:
 
 
 def _is_video(value: Any) -> bool:
-    return value.timestamps is not None if isinstance(value, ImageFeatures) else holds_video(value)
+    return value.is_video if isinstance(value, ImageFeatures) else holds_video(value)
 
 
 def read_messages(messages: Messages, manifest: Manifest | None = None) -> Conversation:

@@ -52,7 +52,7 @@ def open_tokenizer(file: bytes | str) -> Any:
 
 def image_text(text: Text, image: ImageFeatures) -> str:
     """What replaces one image's or video's marker."""
-    if image.timestamps is not None:
+    if image.is_video:
         if text.video is None:
             raise VisionBridgeError("These embeddings are a video's, and this bundle takes none.")
         frame_text = partial(_picture_text, text.layout, text.video.placeholder, image)
@@ -91,10 +91,9 @@ def _labelled_texts(text: Text, images: Sequence[ImageFeatures]) -> Iterator[str
     """What replaces each marker of one prompt. Its images and its videos are counted apart."""
     counts = [0, 0]
     for image in images:
-        is_video = image.timestamps is not None
-        label = "" if is_video and not (text.video and text.video.as_image) else text.layout.label
-        yield label.replace("{index}", str(counts[is_video])) + image_text(text, image)
-        counts[is_video] += 1
+        label = "" if image.is_video and not (text.video and text.video.as_image) else text.layout.label
+        yield label.replace("{index}", str(counts[image.is_video])) + image_text(text, image)
+        counts[image.is_video] += 1
 
 
 def _split_at_markers(how: Text, text: str) -> list[str]:
@@ -173,7 +172,7 @@ class Prompter:
     def _ids(self, text: str, images: list[ImageFeatures], add_special_tokens: bool | None) -> np.ndarray:
         layout, pieces = self._text.layout, _split_at_markers(self._text, text)[::2]
         for index, (kind, image) in enumerate(zip(marked_kinds(self._text, text), images, strict=False)):
-            if (kind == "video") != (image.timestamps is not None):
+            if (kind == "video") != image.is_video:
                 raise VisionBridgeError(f"Marker {index} is for {kind}s, and was given the other kind of embeddings.")
         if add_special_tokens is None:
             add_special_tokens = lacks_first_token(self._text, text)

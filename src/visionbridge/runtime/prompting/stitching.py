@@ -95,7 +95,7 @@ class Stitcher:
                 ids, is_slot, images, partial(prompter.inner_ids, self.placeholder_id) if prompter else lambda _: []
             )
             if self.video_id is not None:
-                kinds = [self.placeholder_id if image.timestamps is None else self.video_id for image in images]
+                kinds = [self.video_id if image.is_video else self.placeholder_id for image in images]
                 if not np.array_equal(ids[is_slot], np.repeat(kinds, [len(image.embeddings) for image in images])):
                     raise VisionBridgeError("The ids have an image's placeholders where a video is, or the reverse.")
         return images
