@@ -14,6 +14,20 @@ inline std::vector<Cut> grids_of(int64_t fewest, int64_t most) {
   return grids;
 }
 
+// The grid whose proportions are nearest to the image's.
+inline Cut closest_of(const std::vector<Cut>& grids, Size image, int64_t tile_pixels) {
+  double nearest = INFINITY;
+  Cut chosen;
+  for (const Cut& grid : grids) {
+    const double distance = std::abs(ratio(image.width, image.height) - ratio(grid.columns, grid.rows));
+    if (distance < nearest || (distance == nearest && 2 * image.area() > tile_pixels * grid.rows * grid.columns)) {
+      nearest = distance;
+      chosen = grid;
+    }
+  }
+  return chosen;
+}
+
 // Stretch to the grid of tiles whose proportions are nearest, and add the whole image as a last tile.
 class ClosestRatio : public TiledRule {
  public:
@@ -55,17 +69,10 @@ class ClosestRatio : public TiledRule {
   }
 
   Cut nearest_grid(Size image, int64_t most) const {
-    double nearest = INFINITY;
-    Cut chosen;
-    for (const Cut& grid : grids_of(fewest_, most)) {
-      if (std::max(grid.rows, grid.columns) > longest_side_) continue;
-      const double distance = std::abs(ratio(image.width, image.height) - ratio(grid.columns, grid.rows));
-      if (distance < nearest || (distance == nearest && 2 * image.area() > tile.area() * grid.rows * grid.columns)) {
-        nearest = distance;
-        chosen = grid;
-      }
-    }
-    return chosen;
+    std::vector<Cut> grids;
+    for (const Cut& grid : grids_of(fewest_, most))
+      if (std::max(grid.rows, grid.columns) <= longest_side_) grids.push_back(grid);
+    return closest_of(grids, image, tile.area());
   }
 
   bool is_spread(Size image, Cut usual) const {

@@ -1,7 +1,7 @@
 """The rule of InternVL, Aya Vision, GOT-OCR2 and Granite Docling."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 from msgspec import Meta
@@ -23,6 +23,17 @@ def grids_of(fewest: int, most: int) -> list[Size]:
     """The columns and rows of every grid with this many tiles: the smallest first, and of those the narrowest."""
     grids = [(across, down) for across in range(1, most + 1) for down in range(1, most // across + 1)]
     return sorted((grid for grid in grids if math.prod(grid) >= fewest), key=math.prod)
+
+
+def closest_of(grids: Iterable[Size], width: int, height: int, tile_pixels: int) -> Size:
+    """The grid whose proportions are nearest to the image's."""
+    nearest, chosen = math.inf, (1, 1)
+    for across, down in grids:
+        distance = abs(width / height - across / down)
+        # Of two grids with the same proportions, the larger, if the image has half the pixels to fill it.
+        if distance < nearest or (distance == nearest and 2 * width * height > tile_pixels * across * down):
+            nearest, chosen = distance, (across, down)
+    return chosen
 
 
 class Spreads(Record, frozen=True):
@@ -54,17 +65,8 @@ class ClosestRatio(TiledRule, frozen=True, tag="closest_ratio"):
         return PreprocessingPlan(self.tile, (canvas, Cut(rows, columns), Restart(), *whole), (rows, columns))
 
     def _grid(self, width: int, height: int, most: int) -> Size:
-        nearest, chosen = math.inf, (1, 1)
-        for across, down in grids_of(self.fewest, most):
-            if self.longest_side and max(across, down) > self.longest_side:
-                continue
-            distance = abs(width / height - across / down)
-            # Of two grids with the same proportions, the larger, if the image has half the pixels to fill it.
-            if distance < nearest or (
-                distance == nearest and 2 * width * height > math.prod(self.tile) * across * down
-            ):
-                nearest, chosen = distance, (across, down)
-        return chosen
+        grids = (grid for grid in grids_of(self.fewest, most) if max(grid) <= (self.longest_side or most))
+        return closest_of(grids, width, height, math.prod(self.tile))
 
     def _most_for(self, width: int, height: int) -> int:
         spreads = self.spreads
