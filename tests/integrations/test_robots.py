@@ -20,6 +20,7 @@ MASK = [[True, True, True], [True, False, True]]
 TASKS = [" Put the red_block\nin the bowl ", "Wave"]
 STATE = np.random.default_rng(0).normal(size=(2, JOINTS))
 NOISE = torch.randn(2, 50, 32, generator=torch.Generator().manual_seed(0))
+pytestmark = pytest.mark.skipif("pi0" not in MODELS, reason="this transformers is too old for pi0")
 both = pytest.mark.parametrize("name", [name for name in ("pi0", "pi05") if name in MODELS])
 
 
@@ -144,3 +145,12 @@ def test_other_padding_is_refused(setting, tmp_path):
 def test_paligemmas_whole_processor_is_refused(tmp_path):
     with pytest.raises(VisionBridgeError, match="needs a PI0Processor"):
         export_model(MODELS["pi0"]()[0], tmp_path / "bundle", MODELS["paligemma"]()[1], engine=False)
+
+
+def test_a_transformers_that_cannot_save_a_robots_statistics_is_refused(exported, monkeypatch, tmp_path):
+    source = exported("pi0")
+    monkeypatch.delattr(hf.PI0Processor, "normalize")
+    with pytest.raises(VisionBridgeError, match="needs a later transformers"):
+        export_model(source.checkpoint, tmp_path / "bundle", engine=False)
+    with pytest.raises(VisionBridgeError, match="needs a later transformers"):
+        Policy(Encoder.load(source.bundle, "cpu"))

@@ -94,7 +94,7 @@ RECIPES = {
 } | {
     name.lower(): Recipe(partial(policy, name), Storage(torch.float32, 1, PI0_NAMES), lacks=NO_CHAT)
     for name in ("PI0", "PI05")
-    if hasattr(hf, f"{name}Config")  # pi0.5 is newer than our oldest transformers
+    if hasattr(hf, f"{name}Config") and hasattr(hf.PI0Processor, "normalize")  # not in our oldest transformers
 }
 CALLS = dict.fromkeys(("colpali", "colqwen2"), Calls(page_inputs, page_rows))
 CALLS |= dict.fromkeys(("pi0", "pi05"), Calls(robot_inputs, camera_rows))

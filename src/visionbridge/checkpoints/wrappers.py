@@ -3,6 +3,8 @@
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from visionbridge.errors import VisionBridgeError
+
 # No auto class has both of these.
 RETRIEVERS = {"colpali": "ColPaliForRetrieval", "colqwen2": "ColQwen2ForRetrieval"}
 POLICIES = "pi0", "pi05"
@@ -13,6 +15,15 @@ def whole_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     if config.model_type in RETRIEVERS:
         return getattr(transformers, RETRIEVERS[config.model_type])
     return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+
+
+def require_policies() -> None:
+    """An earlier processor cannot save a robot's statistics, and normalises its state with those of another robot."""
+    if not hasattr(transformers.PI0Processor, "normalize"):
+        raise VisionBridgeError(
+            f"pi0 needs a later transformers than {transformers.__version__}, whose processor cannot save a robot's "
+            "statistics. Run: pip install 'transformers>=5.27'"
+        )
 
 
 def tower_owner(model: PreTrainedModel) -> PreTrainedModel:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from visionbridge.bundle.folder import PathLike
-from visionbridge.checkpoints.wrappers import POLICIES
+from visionbridge.checkpoints.wrappers import POLICIES, require_policies
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.integrations.loading import load_with_processor
 from visionbridge.runtime import Bridge, ImageFeatures
@@ -45,6 +45,7 @@ class Policy:
     ) -> None:
         if (family := encoder.manifest.source.family) not in POLICIES:
             raise VisionBridgeError(f"A {family} model gives no actions, as pi0 and pi0.5 do.")
+        require_policies()
         self._encoder = encoder
         self._model, self.processor = load_with_processor(encoder, model, processor, dtype, device, adapter)
         # `sample_actions` takes no embeddings, so they go in as its pixels, and this step passes them on.

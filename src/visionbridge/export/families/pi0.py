@@ -11,6 +11,7 @@ from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, 
 
 from visionbridge.bundle.text import Layout
 from visionbridge.checkpoints.image_features import Inputs, Nested, image_features
+from visionbridge.checkpoints.wrappers import require_policies
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.families import paligemma
 from visionbridge.export.families.base import Family
@@ -42,6 +43,7 @@ def body(model: PreTrainedModel, geometry: FixedSize) -> nn.Module:
 
 
 def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Geometry:
+    require_policies()
     if type(processor).__name__ != (own := f"{config.model_type.upper()}Processor"):
         raise VisionBridgeError(
             f"This model needs a {own}, and was given a {type(processor).__name__}. Load one with "
