@@ -56,7 +56,8 @@ def qianfan_ocr():
     words = tokenizer("<img>", **names)
     text = language(words, HIDDEN, "<IMG_CONTEXT>", model_type="qwen3", head_dim=16)
     config = hf.QianfanOCRConfig(vision_config={**ENCODER, "num_hidden_layers": 2}, image_seq_length=4, **text)
-    images = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6)
+    imagenet = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    images = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6, **imagenet)
     return randomized(config), hf.QianfanOCRProcessor(images, words, 4, template())
 
 
