@@ -54,10 +54,10 @@ def _by_clock(sampling: Sampling, total: int, rate: float) -> np.ndarray:
     fps = _default_fps(sampling, duration)
     assert fps is not None
     if sampling.spacing == "tenths":
-        times = np.arange(np.ceil(duration * fps)) / fps
+        seconds = np.arange(np.ceil(duration * fps)) / fps
         if duration * fps > sampling.most:
-            times = np.linspace(0, int(duration / 0.1) - 1, sampling.most, dtype=np.int64) / 10
-        return np.unique(np.minimum((times * rate).astype(np.int64), total - 1))
+            seconds = np.linspace(0, int(duration / 0.1) - 1, sampling.most, dtype=np.int64) / 10
+        return np.unique(np.minimum((seconds * rate).astype(np.int64), total - 1))
     count = min(max(int(duration * fps), 1), sampling.most)
     if sampling.spacing == "ticks":
         if duration <= sampling.most / fps:
