@@ -1,6 +1,7 @@
 // The rule of LFM2-VL.
 #pragma once
 
+#include "geometry/closest_ratio.hpp"
 #include "geometry/views.hpp"
 
 namespace vb {
@@ -30,7 +31,7 @@ class Adaptive : public ViewsRule {
     const bool split = most_tiles_ > 1 && in_patches(image.width) * in_patches(image.height) > split_above_;
     PreprocessingPlan plan = empty_plan();
     if (split) {
-      plan.grid = closest_grid(image, side_ * side_ * tile.area(), 2, most_tiles_);
+      plan.grid = closest_of(grids_of(2, most_tiles_), image, side_ * side_ * tile.area());
       add_views(plan, image, {side_, side_}, plan.grid);
     }
     // The processor pads all of an image's views to one length, and fails if the whole image is longer.

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "geometry/closest_ratio.hpp"
 #include "geometry/views.hpp"
 
 namespace vb {
@@ -29,7 +30,7 @@ class TwoSquares : public ViewsRule {
     if (!shorter(size)) too_thin(image, "which would shrink its short edge to nothing");
     PreprocessingPlan plan = empty_plan();
     if (most_ > 1 && longer(image) > tile_edge) {
-      plan.grid = closest_grid(image, tile_edge * tile_edge, fewest_, most_);
+      plan.grid = closest_of(grids_of(fewest_, most_), image, tile_edge * tile_edge);
       add_views(plan, image, {side_, side_}, plan.grid);
     }
     plan.steps.insert(plan.steps.end(), {Restart{0, 0, image}, stretch(size), Pad{{edge, edge}, fill_},

@@ -33,21 +33,4 @@ class ViewsRule : public NativeRule {
   static int64_t rounded(double value) { return int64_t(std::nearbyint(value)); }
 };
 
-// The grid of `fewest` to `most` tiles whose proportions are nearest to the image's.
-inline Cut closest_grid(Size image, int64_t tile_pixels, int64_t fewest, int64_t most) {
-  double nearest = INFINITY;
-  Cut grid;
-  for (int64_t count = fewest; count <= most; ++count) {
-    for (int64_t across = 1; across <= count; ++across) {
-      if (count % across) continue;
-      const double distance = std::abs(ratio(image.width, image.height) - ratio(across, count / across));
-      if (distance < nearest || (distance == nearest && 2 * image.area() > tile_pixels * count)) {
-        nearest = distance;
-        grid = {count / across, across};
-      }
-    }
-  }
-  return grid;
-}
-
 }  // namespace vb

@@ -1,8 +1,8 @@
 """What the rules share that make views of different sizes: a grid of tiles, and the whole image beside them."""
 
-import math
 from typing import ClassVar
 
+from visionbridge.geometry.closest_ratio import closest_of, grids_of
 from visionbridge.geometry.plans import Cut, PreprocessingPlan, Restart, Step, stretch
 from visionbridge.geometry.rule import NativeRule
 
@@ -38,11 +38,5 @@ class ViewsRule(NativeRule, frozen=True):
 
 def closest_grid(width: int, height: int, tile_pixels: int, fewest: int, most: int) -> Grid:
     """The grid of `fewest` to `most` tiles whose proportions are nearest to the image's."""
-    grids = [(down, across) for across in range(1, most + 1) for down in range(1, most // across + 1)]
-    nearest, best = math.inf, (1, 1)
-    for down, across in sorted((grid for grid in grids if math.prod(grid) >= fewest), key=math.prod):
-        distance = abs(width / height - across / down)
-        # Of two grids with the same proportions, the larger, if the image has half the pixels to fill it.
-        if distance < nearest or (distance == nearest and 2 * width * height > tile_pixels * across * down):
-            nearest, best = distance, (down, across)
-    return best
+    across, down = closest_of(grids_of(fewest, most), width, height, tile_pixels)
+    return down, across
