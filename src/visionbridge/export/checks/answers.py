@@ -159,8 +159,9 @@ class AnswerScorer:
         return gates
 
     def _greedy(self, question: str, features: ImageFeatures, longest: int) -> list[int]:
-        prompt, slot = integration.chat_prompt(self._bridge, question, [features]), self._bridge.text.placeholder_id
-        options: dict[str, Any] = {"repetition_penalty": 1.0, "suppress_tokens": [slot] * (slot >= 0)}
+        prompt = integration.chat_prompt(self._bridge, question, [features])
+        slots = sorted({slot for slot in self._bridge.text.placeholder_ids if slot >= 0})
+        options: dict[str, Any] = {"repetition_penalty": 1.0, "suppress_tokens": slots}
         return integration.greedy_answer(self._llm, self._bridge, prompt, features, longest, **options)
 
     @torch.no_grad()
