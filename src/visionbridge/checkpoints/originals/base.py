@@ -72,7 +72,8 @@ class Original(Checkpoint, ABC):
         return loaded
 
     def _generation_settings(self) -> dict[str, Any]:
-        return self.read_json("generation_config.json")
+        # LLaVA's `max_length` is its context, and transformers would warn of it at each answer.
+        return without(self.read_json("generation_config.json"), ("max_length",))
 
     def _require(
         self, settings: Mapping[str, Any], name: str, *allowed: Any, default: Any = None, fix: str = ""
