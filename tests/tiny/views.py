@@ -41,7 +41,9 @@ def minicpm(name="MiniCPMV4_6", mode="16x", **images):
         getattr(hf, f"{name}ImageProcessor")(**settings | images),
         getattr(hf, f"{name}VideoProcessor")(**settings),
     )
-    return randomized(config), getattr(hf, f"{name}Processor")(*processors, words, template("<|image_pad|>"))
+    return randomized(config), getattr(hf, f"{name}Processor")(
+        *processors, words, template("<|image_pad|>", "<|video_pad|>")
+    )
 
 
 def deepseek_ocr2():
@@ -84,6 +86,6 @@ RECIPES = {
     "lfm2-vl": Recipe(
         lfm2_vl, Storage(torch.bfloat16, 1, {r"^model\.vision_tower\.": "model.vision_tower.vision_model."})
     ),
-    "minicpm-v": Recipe(minicpm, Storage(torch.bfloat16)),
+    "minicpm-v": Recipe(minicpm, Storage(torch.bfloat16), video=True),
 }
 CALLS = {"lfm2_vl": Calls(inputs=lfm2_vl_inputs)}

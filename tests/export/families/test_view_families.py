@@ -63,8 +63,24 @@ def test_a_models_setting_that_is_not_implemented_is_refused(exported, tmp_path)
     model.config.merger_times = 2
     with pytest.raises(VisionBridgeError, match="merger_times=2"):
         export_model(model, tmp_path / "b", family.processor)
-    with pytest.raises(VisionBridgeError, match="cuts a video's frames into slices"):
-        Encoder.load(family.bundle, "cpu").encode([Video([np.asarray(PHOTO)] * 2, timestamps=[0, 1])])
+
+
+def test_frames_stacked_into_one_picture_are_refused(exported):
+    family = exported("minicpm-v")
+    processor = copy.deepcopy(family.processor)
+    processor.video_processor.stack_frames = 3
+    with pytest.raises(VisionBridgeError, match="stack_frames=3"):
+        minicpm_v.video(processor, family.model.config, minicpm_v.geometry(processor, family.model.config))
+
+
+def test_verify_compares_frames_that_are_cut_into_slices(exported, tmp_path):
+    video = Video(pictures(*[(130, 75)] * 5), timestamps=range(5))
+    report = verify(
+        exported("minicpm-v").bundle, [video], "cpu", "fp32", answers=True, max_new_tokens=4, page=tmp_path / "p.html"
+    )
+    report.check()
+    assert "fp32 rows (video)" in {gate.gate for gate in report.variants[0].gates}
+    assert report.variants[0].videos[0].grid != (0, 0)
 
 
 def test_sizes_that_depend_on_the_text_in_an_image_are_refused(tmp_path):

@@ -1,6 +1,6 @@
 """MiniCPM-V 4.6 and MiniCPM-OCR: SigLIP over slices of an image, which may merge 2 x 2 patches part of the way up."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,13 @@ from torch.nn import functional
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
+from visionbridge.bundle.video import MOST_FRAMES, Sampling, VideoSettings
 from visionbridge.checkpoints.image_features import Inputs
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families.base import Family
-from visionbridge.export.processors import filter_of, require_settings
+from visionbridge.export.processors import filter_of, require_settings, unsupported
+from visionbridge.export.processors.video import VideoSupport, layout_of, video_processor
 from visionbridge.geometry import Slices
 
 _MERGES = {"4x": 2, "16x": 4}
@@ -88,7 +90,7 @@ class Body(nn.Module):
 
 
 def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Slices:
-    images, vision, mode = processor.image_processor, config.vision_config, config.downsample_mode
+    vision, mode = config.vision_config, config.downsample_mode
     supported = {
         "downsample_mode": mode in _MERGES,
         "merger_times": config.merger_times == 1,
@@ -99,6 +101,12 @@ def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Slices:
     if name := next((name for name, holds in supported.items() if not holds), None):
         value = getattr(config if hasattr(config, name) else vision, name)
         raise VisionBridgeError(f"The model's setting {name}={value!r} is not supported.")
+    return _rule(processor.image_processor, config)
+
+
+def _rule(images: Any, config: PreTrainedConfig) -> Slices:
+    """Of an image processor or a video processor."""
+    vision, mode = config.vision_config, config.downsample_mode
     require_settings(images, do_resize=True, patch_size=vision.patch_size, downsample_mode=mode)
     if hasattr(images, "small_image_upsize"):  # `adaptive` chooses sizes by the text that it finds in the pixels
         require_settings(images, small_image_upsize="always")
@@ -115,15 +123,21 @@ def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     return Layout(whole, tile, overview=whole, row_separator="\n", overview_first=True, uneven=True, label=label)
 
 
+def _views(values: Tensor, sizes: Tensor, patch: int, count: int) -> list[list[Tensor]]:
+    """Each image's or frame's `count` views. The processor has all patches in one row, each whole image's first."""
+    strips = values[0].split((sizes.prod(1) * patch).tolist(), dim=2)
+    rows = zip(strips, sizes[:, 0].tolist(), strict=True)
+    views = [strip.unflatten(2, (down, -1)).transpose(1, 2).flatten(1, 2) for strip, down in rows]
+    return [[*views[first + 1 : first + count], views[first]] for first in range(0, len(views), count)]
+
+
 def pictures(inputs: Inputs, images: BaseImageProcessor) -> list[Tensor]:
-    """The processor gives all the patches in one row, and the whole image's first."""
-    patch, sizes = images.patch_size, inputs["target_sizes"].tolist()
-    strips = inputs["pixel_values"][0].split([down * across * patch for down, across in sizes], dim=2)
-    whole, *tiles = (
-        strip.unflatten(2, (down, -1)).transpose(1, 2).flatten(1, 2)
-        for strip, (down, _) in zip(strips, sizes, strict=True)
-    )
-    return [*tiles, whole]
+    return _views(inputs["pixel_values"], inputs["target_sizes"], images.patch_size, len(inputs["target_sizes"]))[0]
+
+
+def frame_views(inputs: Inputs, videos: Any, frames: int) -> list[list[Tensor]]:
+    sizes = inputs["target_sizes_videos"]
+    return _views(inputs["pixel_values_videos"], sizes, videos.patch_size, len(sizes) // frames)
 
 
 def picture_inputs(picture: Tensor, images: BaseImageProcessor) -> Inputs:
@@ -131,8 +145,13 @@ def picture_inputs(picture: Tensor, images: BaseImageProcessor) -> Inputs:
     return {"pixel_values": images.reshape_by_patch(picture, images.patch_size)[None], "target_sizes": sizes}
 
 
-def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Slices) -> NoReturn:
-    raise VisionBridgeError("This model cuts a video's frames into slices, which is implemented only for images.")
+def video(processor: ProcessorMixin, config: PreTrainedConfig, rule: Slices) -> VideoSupport:
+    videos = video_processor(processor)
+    require_settings(videos, stack_frames=1)
+    if videos.max_num_frames > MOST_FRAMES:
+        raise unsupported("max_num_frames", videos.max_num_frames)
+    settings = VideoSettings(Sampling("tenths", videos.max_num_frames, fps=1), _rule(videos, config))
+    return VideoSupport(settings, layout_of(processor, processor.video_token, as_image=True))
 
 
 FAMILY = Family(
@@ -144,4 +163,5 @@ FAMILY = Family(
     pictures=pictures,
     picture_inputs=picture_inputs,
     video=video,
+    frame_views=frame_views,
 )
