@@ -33,6 +33,8 @@ def minicpm_ocr(**images):
 def test_other_models_and_settings_give_the_models_logits(make, tmp_path):
     model, processor = make()
     encoder = Encoder.load(export_model(model, tmp_path / "b", processor, (), engine=False).folder, "cpu")
+    gates = {result.gate for result in encoder.manifest.parity}
+    assert ("fp32 rows (video)" in gates) == (model.config.model_type == "minicpm_ocr")
     for image in PHOTO, *pictures((30, 20)):
         assert logit_error(encoder, model, model, processor, image) < 1e-4
     verify(tmp_path / "b", [PHOTO], "cpu", "fp32", model=model, processor=processor, page=tmp_path / "p.html").check()
