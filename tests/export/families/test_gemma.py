@@ -10,8 +10,8 @@ from tiny import MODELS
 from visionbridge import Encoder, VisionBridgeError
 from visionbridge.errors import GateError
 from visionbridge.export import export_model
+from visionbridge.integrations import llama_cpp, vllm
 from visionbridge.integrations import transformers as integration
-from visionbridge.integrations import vllm
 
 
 @pytest.mark.parametrize("name", ["gemma3n", "gemma4-unified"])
@@ -34,6 +34,8 @@ def test_gemma3n_is_refused_where_its_ids_would_be_lost(exported):
     features, table = encoder.encode(pictures((90, 60))), source.model.get_input_embeddings()
     with pytest.raises(VisionBridgeError, match="Gemma 3n would be wrong"):
         vllm.embeds_request(encoder, "<soft>Why?", features, table)
+    with pytest.raises(VisionBridgeError, match=r"wrong through llama\.cpp"):
+        llama_cpp.complete(None, encoder, "<soft>Why?", features)
     text_only = hf.Gemma3nForCausalLM(source.model.config.text_config)
     text_only.set_input_embeddings(table)
     with pytest.raises(VisionBridgeError, match="token that ends an image"), torch.no_grad():
