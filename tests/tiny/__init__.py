@@ -9,11 +9,15 @@ import pkgutil
 from functools import partial
 from importlib import import_module
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from tiny.recipe import CELLS, ENCODER, HIDDEN, QWEN3, SQUARE
 
 __all__ = ["CALLS", "CELLS", "ENCODER", "HIDDEN", "MODELS", "QWEN3", "RECIPES", "SQUARE"]
+_HAS_EVERY_FAMILY = Version("5.27")
 _MODULES = [import_module(f"tiny.{module.name}") for module in pkgutil.iter_modules(__path__)]
 RECIPES = {name: recipe for module in _MODULES for name, recipe in getattr(module, "RECIPES", {}).items()}
 CALLS = {name: calls for module in _MODULES for name, calls in getattr(module, "CALLS", {}).items()}
@@ -21,7 +25,12 @@ CALLS = {name: calls for module in _MODULES for name, calls in getattr(module, "
 
 @torch.no_grad()
 def _as_published(name):
-    model, processor = RECIPES[name].build()
+    try:
+        model, processor = RECIPES[name].build()
+    except AttributeError as error:
+        if error.obj is transformers and Version(transformers.__version__) < _HAS_EVERY_FAMILY:
+            pytest.skip(f"this transformers has no {error.name}")
+        raise
     norm, head = getattr(model.get_decoder(), "norm", None), model.get_output_embeddings()
     if norm is not None and head is not None and head.weight is model.get_input_embeddings().weight:
         # A random model with a tied head is certain that each token repeats, which hides faults. Mixed signs end that.

@@ -61,7 +61,7 @@ def _by_clock(sampling: Sampling, total: int, rate: float) -> np.ndarray:
     count = min(max(int(duration * fps), 1), sampling.most)
     if sampling.spacing == "ticks":
         if duration <= sampling.most / fps:
-            places = np.arange(count) * rate / fps
+            places: np.ndarray = np.arange(count) * rate / fps
         else:
             places = np.arange(total) if total <= count else np.linspace(0, duration, count) * rate
         return np.unique(np.minimum(np.ceil(places), total - 1).astype(np.int64))
