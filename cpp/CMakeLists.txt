@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.21)
 file(STRINGS ../src/visionbridge/__init__.py version REGEX "^__version__")
-string(REGEX MATCH "[0-9.]+" version "${version}")
+string(REGEX MATCH "[0-9]+[.][0-9]+[.][0-9]+" version "${version}")
 project(visionbridge VERSION ${version} LANGUAGES CXX)
 
 option(VISIONBRIDGE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)

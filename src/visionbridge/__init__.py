@@ -9,7 +9,7 @@ from visionbridge.errors import GateError, VisionBridgeError
 if TYPE_CHECKING:
     from visionbridge.runtime import Bridge, Encoder, ImageFeatures, Prompt, Video
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = ["Bridge", "Encoder", "GateError", "ImageFeatures", "Prompt", "Video", "VisionBridgeError"]
 
 # ONNX Runtime reads this as it is imported, which torch's exporter may do before we do.
