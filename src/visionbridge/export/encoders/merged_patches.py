@@ -5,7 +5,7 @@ to each other in the sequence.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -198,3 +198,28 @@ def pictures_from_lines(inputs: Mapping[str, Any], images: Any) -> list[Tensor]:
     (_, down, across), patch = inputs["image_grid_thw"][0].tolist(), images.patch_size
     patches = inputs["pixel_values"].reshape(down, across, 3, patch, patch)
     return [patches.permute(2, 0, 3, 1, 4).reshape(3, down * patch, across * patch)]
+
+
+class RotaryTower(nn.Module):
+    """Patches with a table of positions added, rotary blocks, and a head that makes each merged patch's embedding."""
+
+    def __init__(
+        self,
+        patches: PatchEmbedding,
+        table: PositionTable,
+        rotary: nn.Module,
+        blocks: Iterable[RotaryBlock],
+        head: nn.Module,
+        merge: int,
+    ) -> None:
+        super().__init__()
+        self.patches, self.table, self.rotary, self.merge = patches, table, rotary, merge
+        self.blocks, self.head = nn.ModuleList(blocks), head
+
+    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
+        patches = patch_positions(positions, self.merge)
+        hidden = self.table(self.patches(pixels), patches)
+        rotary = rotary_tables(self.rotary, hidden, patches)
+        for block in self.blocks:
+            hidden = block(hidden, *rotary)
+        return self.head(hidden)

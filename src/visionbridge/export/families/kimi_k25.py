@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.errors import VisionBridgeError
@@ -19,24 +19,16 @@ def _block(own: Any) -> merged_patches.RotaryBlock:
     return merged_patches.RotaryBlock(own, (own.norm1, own.norm2), layers, own.mlp, part.num_heads)
 
 
-class Body(nn.Module):
-    def __init__(self, model: PreTrainedModel, geometry: Padded) -> None:
-        super().__init__()
-        vision, self.merge = model.vision_tower, geometry.merge
-        convolution, own = vision.patch_embed.proj, vision.patch_embed.pos_emb
-        self.patches = merged_patches.PatchEmbedding(convolution, convolution, geometry.tile[0])
-        self.table = merged_patches.PositionTable(own.position_embeddings.flatten(0, 1), "bicubic")
-        self.rotary = merged_patches.rotary_module(vision)
-        self.blocks, self.norm = nn.ModuleList(map(_block, vision.layers)), vision.final_layernorm
-        self.projector = qwen2_vl.Merger(model.mm_projector, self.merge**2)
-
-    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
-        patches = merged_patches.patch_positions(positions, self.merge)
-        hidden = self.table(self.patches(pixels), patches)
-        rotary = merged_patches.rotary_tables(self.rotary, hidden, patches)
-        for block in self.blocks:
-            hidden = block(hidden, *rotary)
-        return self.projector(self.norm(hidden))
+def body(model: PreTrainedModel, geometry: Padded) -> nn.Module:
+    vision, own = model.vision_tower, model.vision_tower.patch_embed
+    return merged_patches.RotaryTower(
+        merged_patches.PatchEmbedding(own.proj, own.proj, geometry.tile[0]),
+        merged_patches.PositionTable(own.pos_emb.position_embeddings.flatten(0, 1), "bicubic"),
+        merged_patches.rotary_module(vision),
+        map(_block, vision.layers),
+        nn.Sequential(vision.final_layernorm, qwen2_vl.Merger(model.mm_projector, geometry.merge**2)),
+        geometry.merge,
+    )
 
 
 def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Padded:
@@ -60,7 +52,7 @@ FAMILY = Family(
     model_types=("kimi_k25",),
     tower_modules=("vision_tower", "mm_projector"),
     geometry=geometry,
-    body=Body,
+    body=body,
     pictures=merged_patches.pictures_from_lines,
     video=video,
 )

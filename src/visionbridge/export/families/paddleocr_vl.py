@@ -3,7 +3,7 @@
 from typing import Any
 
 from msgspec.structs import replace
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
@@ -20,26 +20,17 @@ def _block(own: Any) -> merged_patches.RotaryBlock:
     return merged_patches.RotaryBlock(own, (own.layer_norm1, own.layer_norm2), layers, own.mlp, part.num_heads)
 
 
-class Body(nn.Module):
-    def __init__(self, model: PreTrainedModel, geometry: Area) -> None:
-        super().__init__()
-        vision, self.merge = model.visual.vision_model, geometry.merge
-        own = vision.embeddings
-        self.patches = merged_patches.PatchEmbedding(own.patch_embedding, own.patch_embedding, geometry.tile[0])
-        self.table = merged_patches.PositionTable(
-            own.position_embedding.weight, own.interpolation_mode, own.interpolation_align_corners
-        )
-        self.rotary = merged_patches.rotary_module(vision.encoder)
-        self.blocks, self.norm = nn.ModuleList(map(_block, vision.encoder.layers)), vision.post_layernorm
-        self.projector = qwen2_vl.Merger(model.projector, self.merge**2)
-
-    def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
-        patches = merged_patches.patch_positions(positions, self.merge)
-        hidden = self.table(self.patches(pixels), patches)
-        rotary = merged_patches.rotary_tables(self.rotary, hidden, patches)
-        for block in self.blocks:
-            hidden = block(hidden, *rotary)
-        return self.projector(self.norm(hidden))
+def body(model: PreTrainedModel, geometry: Area) -> nn.Module:
+    vision, own = model.visual.vision_model, model.visual.vision_model.embeddings
+    interpolation = own.interpolation_mode, own.interpolation_align_corners
+    return merged_patches.RotaryTower(
+        merged_patches.PatchEmbedding(own.patch_embedding, own.patch_embedding, geometry.tile[0]),
+        merged_patches.PositionTable(own.position_embedding.weight, *interpolation),
+        merged_patches.rotary_module(vision.encoder),
+        map(_block, vision.encoder.layers),
+        nn.Sequential(vision.post_layernorm, qwen2_vl.Merger(model.projector, geometry.merge**2)),
+        geometry.merge,
+    )
 
 
 def geometry(processor: ProcessorMixin, config: PreTrainedConfig) -> Area:
@@ -52,6 +43,6 @@ FAMILY = Family(
     tower_modules=("visual", "projector"),
     geometry=geometry,
     layout=lambda processor, config: Layout(positions="mrope"),
-    body=Body,
+    body=body,
     pictures=merged_patches.pictures_from_lines,
 )
