@@ -7,8 +7,8 @@ import clips
 import numpy as np
 import pytest
 import torch
-from own import own_inputs, reference_rows
-from support import pictures
+from own import marker_of, own_inputs, reference_rows
+from support import pictures, relative_error
 from videos import own_video_inputs
 
 from visionbridge import Encoder, Video, VisionBridgeError
@@ -43,6 +43,41 @@ def test_qwen3_gets_its_grid_and_its_deepstack_rows_on_the_last_axis(exported):
     assert part["image_grid_thw"] == own["image_grid_thw"][1].tolist()
     with pytest.raises(VisionBridgeError, match="wrong positions"):
         vllm.chat_part(encoder, *encoder.encode(IMAGES[:1], max_tokens=5, reduction="select"))
+
+
+@pytest.mark.parametrize("name", ["glm-ocr", "glm-4.1v", "qwen4-exp"])
+def test_another_model_with_a_grid_gets_the_processor_s_grid_and_one_placeholder_for_each_image(exported, name):
+    family = exported(name)
+    encoder, marker = Encoder.load(family.bundle, "cpu"), marker_of(family.processor)
+    grids = own_inputs(family.model, family.processor, "<image>a<image>b", IMAGES)["image_grid_thw"]
+    features, own = encoder.encode(IMAGES), [reference_rows(family.model, family.processor, image) for image in IMAGES]
+    request, part = vllm.image_request(encoder, f"{marker}a{marker}b", features), vllm.chat_part(encoder, features[1])
+    offline, sent = request["multi_modal_data"]["image"], part["image_embeds"]
+    assert request["prompt"].count(family.processor.image_token) == 2
+    assert torch.equal(offline["image_grid_thw"], grids) and sent["image_grid_thw"] == grids[1].tolist()
+    assert relative_error(offline["image_embeds"].numpy(), np.vstack(own)) < 1e-4
+    assert relative_error(np.load(decoded(sent["image_embeds"])), own[1]) < 1e-4
+
+
+@torch.no_grad()
+def test_a_whole_prompt_is_refused_or_needs_nothing_but_its_embeddings(family):
+    """A stack gives `prompt_embeds` flat positions and causal attention, and has no ids for them."""
+    encoder, model, text = Encoder.load(family.bundle, "cpu"), family.model, "<image>Why?"
+    features, marked = encoder.encode(IMAGES[:1], prompt=text), text.replace("<image>", marker_of(family.processor))
+    try:
+        embeddings = vllm.embeds_request(encoder, marked, features, model.get_input_embeddings())["prompt_embeds"]
+    except VisionBridgeError as error:
+        assert "would be wrong through prompt_embeds" in str(error)
+        return
+    llm, inputs = model.get_decoder(), own_inputs(model, family.processor, text, IMAGES[:1])
+    if hasattr(model, "qformer"):  # BLIP's, whose LLM may have an encoder
+        llm = model.language_model.get_encoder() if not model.config.use_decoder_only_language_model else llm
+        inputs |= {} if model.config.use_decoder_only_language_model else {"decoder_input_ids": torch.tensor([[0]])}
+    outputs = []
+    with llm.register_forward_hook(lambda module, arguments, output: outputs.append(output[0])):
+        model(**inputs)
+        llm(inputs_embeds=embeddings[None])
+    assert relative_error(outputs[1].numpy(), outputs[0].numpy()) < 1e-3
 
 
 @torch.no_grad()
@@ -91,6 +126,14 @@ def test_a_qwen_video_goes_as_a_video_with_its_grid_and_its_times(exported, name
     assert [mixed[kind][f"{kind}_grid_thw"][:, 0].tolist() for kind in ("image", "video")] == [[1], [3]]
 
 
+def test_a_video_that_vllm_times_in_another_way_is_refused(exported):
+    encoder = Encoder.load(exported("glm-ocr").bundle, "cpu")
+    messages, features = about_a_video(encoder)
+    for route in lambda: vllm.chat_part(encoder, *features), lambda: vllm.image_request(encoder, messages, features):
+        with pytest.raises(VisionBridgeError, match=r"cannot go as video_embeds.*VISIONBRIDGE_BUNDLE"):
+            route()
+
+
 @pytest.mark.parametrize("name", ["llava-onevision", "internvl"])
 @torch.no_grad()
 def test_a_video_with_flat_positions_is_refused_alone_and_goes_in_a_whole_prompt(exported, name):
@@ -126,7 +169,9 @@ ROUTES = {
         ("idefics", "llama.cpp", "cross-attention"),
         ("idefics3", "rows", "Use embeds_request"),
         ("pixtral", "rows", "Use embeds_request"),
-        ("idefics3", "sglang", "They suit"),
+        *((name, "rows", "Use embeds_request") for name in ("lighton-ocr", "llama4", "lfm2-vl", "qianfan-ocr")),
+        *((name, "rows", "use the plugin") for name in ("paddleocr-vl", "gemma4-unified", "gemma3n", "qwen2.5-omni")),
+        *((name, "sglang", "They suit") for name in ("idefics3", "glm-ocr", "qwen3-omni", "qianfan-ocr")),
     ],
 )
 def test_a_pairing_that_would_be_wrong_raises(exported, name, route, message):

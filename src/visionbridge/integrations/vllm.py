@@ -24,26 +24,38 @@ from visionbridge.runtime.prompting.messages import Messages
 from visionbridge.runtime.prompting.video import item_seconds, item_times
 
 __all__ = ["chat_part", "completion_body", "embeds_request", "image_request"]
-_TAKE_EMBEDDINGS = (
-    *("llava", "llava_next", "llava_onevision", "internvl", "paligemma", "blip-2"),
+# vLLM gives all of these the processor of a Qwen-VL.
+_TAKE_VIDEO = (
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    *("qwen4_exp", "qwen4_moe", "cosmos3_omni"),
 )
+_TAKE_EMBEDDINGS = (
+    *("llava", "llava_next", "llava_onevision", "internvl", "paligemma", "blip-2", *_TAKE_VIDEO),
+    *("glm4v", "glm4v_moe", "glm46v", "glmga", "glm_ocr"),
+)
+"""Not Qwen Omni: vLLM 0.32 does not split its embeddings by image, and its engine then stops."""
 _STEP = "second_per_grid_ts"
 
 
 def require_image_embeds(bridge: Bridge, instead: str | None = None) -> None:
     # vLLM lays Pixtral's lines out from the pixels, in LLaVA's class too.
     if bridge.manifest.source.family not in _TAKE_EMBEDDINGS or bridge.text.layout.line_break:
-        require_plain_sequence(bridge, "vLLM", instead or "vLLM takes no image_embeds for it; use transformers.")
+        require_plain_sequence(
+            bridge, "vLLM", instead or "vLLM takes no image_embeds for it; use the plugin or transformers."
+        )
         require_family(bridge, (), "vLLM's image_embeds", instead or "Use embeds_request or completion_body.")
 
 
 def require_video_embeds(bridge: Bridge, instead: str = "Use embeds_request or completion_body.") -> None:
     """vLLM sizes a video's place in the prompt from a grid of patches. Without one, it needs the frames' pixels."""
-    if bridge.text.layout.positions != "mrope":
-        raise VisionBridgeError(
-            f"vLLM takes no video_embeds for a {bridge.manifest.source.family} model: it needs the frames. {instead}"
-        )
+    if (family := bridge.manifest.source.family) in _TAKE_VIDEO:
+        return
+    if bridge.text.layout.positions == "flat":
+        raise VisionBridgeError(f"vLLM takes no video_embeds for a {family} model: it needs the frames. {instead}")
+    raise VisionBridgeError(
+        f"A {family} model's video cannot go as video_embeds, since vLLM times it in another way than Qwen-VL's. "
+        "Send vLLM the file, and run the tower inside it by setting VISIONBRIDGE_BUNDLE."
+    )
 
 
 def image_request(bridge: Bridge, text: str | Messages, features: Features) -> dict[str, Any]:
