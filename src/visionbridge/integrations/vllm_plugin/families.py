@@ -1,141 +1,21 @@
-"""The model classes of vLLM that the plugin covers, and how each lays out the pixels of its images and videos."""
+"""The model classes of vLLM that the plugin covers, and those that it refuses for a cause of their own."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
-import torch
 from torch import Tensor
 
-from visionbridge.geometry.plans import Cut, PreprocessingPlan
-
-Fields = Mapping[str, Any]
-"""What vLLM passes to `embed_multimodal` for some images or videos. A field is a list where their shapes differ."""
+from visionbridge.integrations.vllm_plugin.layouts import pictures, tiles, views
+from visionbridge.integrations.vllm_plugin.layouts.base import Fields, TiledImage
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
-"""The field that holds the pixels of each kind of input."""
+"""The field that holds the pixels of each kind of input. A family's functions always find them under these names."""
 
 _ONEVISION_TILES = 9  # vLLM's prompts assume this bound, whatever the model's config says
-
-
-class TiledImage(NamedTuple):
-    plan: PreprocessingPlan
-    """Only its cuts and its grid count, since vLLM has done the resizing."""
-    tiles: Tensor
-    """`[tiles, height, width, 3]`. Under a native rule they are merged patches."""
-
-
-def _as_tiles(pixels: Tensor) -> TiledImage:
-    """`pixels` is `[tiles, 3, height, width]`."""
-    tile = pixels.shape[3], pixels.shape[2]
-    return TiledImage(PreprocessingPlan(tile, (Cut(len(pixels), 1),)), pixels.permute(0, 2, 3, 1))
-
-
-def _as_picture(patches: Tensor) -> TiledImage:
-    """`patches` is `[rows, columns, height, width, 3]`."""
-    rows, columns, height, width, _ = patches.shape
-    plan = PreprocessingPlan((width, height), (Cut(rows, columns),), (rows, columns), native=True)
-    return TiledImage(plan, patches.flatten(0, 1))
-
-
-def _as_pair(patches: Tensor) -> TiledImage:
-    """`patches` is `[frames, rows, columns, height, width, 3]`, for frames that make one item."""
-    plan = _as_picture(patches[0]).plan
-    return TiledImage(replace(plan, steps=plan.steps * len(patches), frames=len(patches)), patches.flatten(0, 2))
-
-
-def _one_tile(fields: Fields, config: Any, rule: Any) -> list[TiledImage]:
-    return [_as_tiles(pixels[None]) for pixels in fields["pixel_values"]]
-
-
-def _counted_tiles(counts: str, fields: Fields, config: Any, rule: Any) -> list[TiledImage]:
-    return [_as_tiles(pixels) for pixels in fields["pixel_values"].split(fields[counts].tolist())]
-
-
-def _any_resolution(most_tiles: int | None, fields: Fields, config: Any, rule: Any) -> list[TiledImage]:
-    """vLLM has the whole image first and may pad with blank tiles. A plan has the whole image last."""
-    canvases = tuple((width, height) for height, width in config.image_grid_pinpoints)
-    rule = msgspec.structs.replace(rule, canvases=canvases, most_tiles=most_tiles)
-    images = []
-    for pixels, (height, width) in zip(fields["pixel_values"], fields["image_sizes"].tolist(), strict=True):
-        plan = rule.plan(width, height)
-        images.append(TiledImage(plan, _as_tiles(pixels[: plan.tiles].roll(-1, 0)).tiles))
-    return images
-
-
-def _pixtral(fields: Fields, config: Any, rule: Any) -> list[TiledImage]:
-    """Each image is `[3, height, width]`."""
-    side = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
-    cut = (pixels.unflatten(2, (-1, side)).unflatten(1, (-1, side)) for pixels in fields["pixel_values"])
-    return [_as_picture(patches.permute(1, 3, 2, 4, 0)) for patches in cut]
-
-
-def _qwen_patches(values: Tensor, sizes: Tensor, config: Any) -> list[Tensor]:
-    """Each image or video as `[items, frames, rows, columns, height, width, 3]`.
-
-    In `values` the patches of each merged patch are consecutive, and each is `[3, frames, height, width]`.
-    """
-    patch, merge = config.vision_config.patch_size, config.vision_config.spatial_merge_size
-    found = []
-    for pixels, (items, down, across) in zip(values.split(sizes.prod(1).tolist()), sizes.tolist(), strict=True):
-        grid, side = (down // merge, across // merge), merge * patch
-        patches = pixels.reshape(items, *grid, merge, merge, 3, -1, patch, patch).permute(0, 6, 1, 2, 3, 7, 4, 8, 5)
-        found.append(patches.reshape(items, -1, *grid, side, side, 3))
-    return found
-
-
-def _qwen(fields: Fields, config: Any, rule: Any) -> list[TiledImage]:
-    """An image is one item of equal frames."""
-    images = _qwen_patches(fields["pixel_values"], fields["image_grid_thw"], config)
-    return [_as_picture(patches[0, 0]) for patches in images]
-
-
-def _qwen_videos(fields: Fields, config: Any) -> list[list[TiledImage]]:
-    videos = _qwen_patches(fields["pixel_values_videos"], fields["video_grid_thw"], config)
-    return [list(map(_as_pair, items)) for items in videos]
-
-
-def _gemma4(fields: Fields, config: Any, rule: Any) -> list[TiledImage]:
-    """Patches of `[height, width, 3]` go row by row, and then comes padding. A position is a column and a row."""
-    patch, merge = config.vision_config.patch_size, config.vision_config.pooling_kernel_size
-    images = []
-    for pixels, positions in zip(fields["pixel_values"], fields["pixel_position_ids"], strict=True):
-        columns, rows = ((positions.amax(0) + 1) // merge).tolist()
-        patches = pixels[: rows * columns * merge**2].reshape(rows, merge, columns, merge, patch, patch, 3)
-        patches = patches.permute(0, 2, 1, 4, 3, 5, 6).reshape(rows, columns, merge * patch, merge * patch, 3)
-        images.append(_as_picture(patches))
-    return images
-
-
-def _onevision_videos(fields: Fields, config: Any) -> list[list[TiledImage]]:
-    return [[_as_tiles(frame[None]) for frame in frames] for frames in fields["pixel_values_videos"]]
-
-
-def _internvl_videos(fields: Fields, config: Any) -> list[list[TiledImage]]:
-    videos = fields["pixel_values_videos"].split(fields["video_num_patches"].tolist())
-    return _onevision_videos({"pixel_values_videos": videos}, config)
-
-
-def _gemma4_frames(fields: Fields) -> Fields:
-    """vLLM makes a video's frames as it does images, and so they are named here."""
-    positions = fields["pixel_position_ids_videos"]
-    return _gemma4_arguments({"pixel_values": fields["pixel_values_videos"], "pixel_position_ids": positions})
-
-
-def _gemma4_arguments(fields: Fields) -> Fields:
-    return {**fields, "image_position_ids": fields["pixel_position_ids"]}
-
-
-def _gemma4_videos(fields: Fields, config: Any) -> list[list[TiledImage]]:
-    frames = iter(_gemma4(_gemma4_frames(fields), config, None))
-    return [list(islice(frames, int(count))) for count in fields["video_frame_counts"]]
-
-
-def _with_sizes(fields: Fields) -> Fields:
-    return {**fields, "image_sizes": torch.tensor([fields["pixel_values"].shape[-2:]])}
+_VIEWS_RATIO = 1000  # the engine of a bundle with views is built for proportions up to this
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -147,58 +27,144 @@ class Family:
     for_transformers: Callable[[Fields], Fields] = dict
     """One image's fields as the arguments of transformers' `get_image_features`."""
     owner: str = ""
-    """The submodule of vLLM's model that holds the tower's modules, under the names that transformers gives them."""
+    """The submodule of vLLM's model that holds the tower's modules."""
+    modules: tuple[str, ...] = ()
+    """vLLM's names for those modules, if they are not the names that transformers gives them."""
+    loads_by_name: bool = False
+    """vLLM's class looks up each of the tower's tensors among its own parameters, and fails if there is none."""
+    pixel_fields: Mapping[str, str] = field(default_factory=PIXELS.copy)
+    """vLLM's own names for `PIXELS`."""
+    exported_as: tuple[str, ...] = ()
+    """The model types that a bundle may name, where vLLM's config has another."""
+    statistics: tuple[Sequence[float], Sequence[float]] | None = None
+    """The mean and the deviation that vLLM normalizes by, if it does not take them from the checkpoint."""
+    rounded_values: Callable[[Tensor], Tensor] | None = None
+    """From levels to the processor's values, if it does not compute those in float32."""
+    ratio_limit: int | None = None
+    """Thinner images are refused, where vLLM's processor would make ever longer views of them."""
+    features: Callable[[Any, Fields], Tensor] | None = None
+    """Stands in for transformers' `get_image_features`. It is pickled by its name."""
     read_videos: Callable[[Fields, Any], list[list[TiledImage]]] | None = None
     """From the fields and the model's config: each video's frames, or pairs of them. None if vLLM takes no video."""
     video_for_transformers: Callable[[Fields], Fields] = dict
     """One video's fields as the arguments of `get_video_features` or, if they have no video, `get_image_features`."""
 
 
-_IDEFICS3 = Family(
-    partial(_counted_tiles, "num_patches"),
-    for_transformers=lambda fields: {"pixel_values": fields["pixel_values"][None]},
-    owner="model",
+_ONE_TILE = Family(tiles.one_tile)
+_COUNTED_TILES = Family(partial(tiles.counted_tiles, "num_patches"))
+_IDEFICS3 = replace(
+    _COUNTED_TILES, for_transformers=lambda fields: {"pixel_values": fields["pixel_values"][None]}, owner="model"
 )
-_PIXTRAL = Family(_pixtral, for_transformers=_with_sizes)
-_QWEN = Family(_qwen, channel_run=lambda shape: shape[-1] // 3, read_videos=_qwen_videos)
+_PIXTRAL = Family(pictures.pixtral, for_transformers=pictures.with_sizes)
+_QWEN = Family(pictures.qwen, channel_run=lambda shape: shape[-1] // 3, read_videos=pictures.qwen_videos)
+_GEMMA4 = Family(
+    pictures.gemma4,
+    channel_run=lambda shape: 1,
+    for_transformers=pictures.gemma4_arguments,
+    read_videos=partial(pictures.gemma4_videos, pictures.gemma4),
+    video_for_transformers=pictures.gemma4_frames,
+)
+_MINICPM = Family(
+    views.minicpm,
+    for_transformers=views.minicpm_arguments,
+    modules=("vpm", "vit_merger", "merger"),
+    pixel_fields=PIXELS | {"video": "video_pixel_values"},
+    ratio_limit=_VIEWS_RATIO,
+    read_videos=views.minicpm_videos,
+    video_for_transformers=lambda fields: views.minicpm_arguments(views.minicpm_frames(fields)),
+)
 
 FAMILIES = {
-    "Blip2ForConditionalGeneration": Family(_one_tile),
-    "Gemma3ForConditionalGeneration": Family(partial(_counted_tiles, "num_patches")),
-    "Gemma4ForConditionalGeneration": Family(
-        _gemma4,
-        channel_run=lambda shape: 1,
-        for_transformers=_gemma4_arguments,
-        read_videos=_gemma4_videos,
-        video_for_transformers=_gemma4_frames,
+    "Blip2ForConditionalGeneration": _ONE_TILE,
+    "Cohere2VisionForConditionalGeneration": _COUNTED_TILES,
+    "ColPaliModel": _ONE_TILE,
+    "Cosmos3ForConditionalGeneration": _QWEN,
+    "Gemma3ForConditionalGeneration": _COUNTED_TILES,
+    "Gemma3nForConditionalGeneration": _ONE_TILE,
+    "Gemma4ForConditionalGeneration": _GEMMA4,
+    "Gemma4UnifiedForConditionalGeneration": replace(
+        _GEMMA4,
+        read=pictures.gemma4_unified,
+        modules=("vision_embedder", "embed_vision"),
+        read_videos=partial(pictures.gemma4_videos, pictures.gemma4_unified),
     ),
+    "Glm4vForConditionalGeneration": _QWEN,
+    "Glm4vMoeForConditionalGeneration": _QWEN,
+    "Glm5NextForConditionalGeneration": _QWEN,
+    "GlmOcrForConditionalGeneration": _QWEN,
     "Idefics3ForConditionalGeneration": _IDEFICS3,
     "InternS1ForConditionalGeneration": Family(  # it serves InternVL
-        partial(_counted_tiles, "image_num_patches"),
-        read_videos=_internvl_videos,
+        partial(tiles.counted_tiles, "image_num_patches"),
+        read_videos=tiles.internvl_videos,
         video_for_transformers=lambda fields: {"pixel_values": fields["pixel_values_videos"]},
     ),
-    "LlavaForConditionalGeneration": Family(_one_tile),
-    "LlavaNextForConditionalGeneration": Family(partial(_any_resolution, None)),
+    "Lfm2VLForConditionalGeneration": Family(
+        views.lfm2, channel_run=lambda shape: 1, for_transformers=views.lfm2_arguments, ratio_limit=_VIEWS_RATIO
+    ),
+    "LightOnOCRForConditionalGeneration": replace(
+        _PIXTRAL,
+        read=pictures.lighton_ocr,
+        modules=("vision_tower", "multi_modal_projector"),
+        exported_as=("lighton_ocr",),
+    ),
+    "Llama4ForConditionalGeneration": Family(
+        partial(tiles.counted_tiles, "patches_per_image"),
+        loads_by_name=True,
+        rounded_values=tiles.llama4_values,
+        features=tiles.llama4_features,
+    ),
+    "LlavaForConditionalGeneration": _ONE_TILE,
+    "LlavaNextForConditionalGeneration": Family(partial(tiles.any_resolution, None)),
     "LlavaOnevisionForConditionalGeneration": Family(
-        partial(_any_resolution, _ONEVISION_TILES),
-        read_videos=_onevision_videos,
+        partial(tiles.any_resolution, _ONEVISION_TILES),
+        read_videos=tiles.onevision_videos,
         # The argument's name differs between releases of transformers.
         video_for_transformers=lambda fields: {**fields, "pixel_values": fields["pixel_values_videos"]},
     ),
+    "MiniCPMOcrForConditionalGeneration": _MINICPM,
+    "MiniCPMV4_6ForConditionalGeneration": _MINICPM,
     "Mistral3ForConditionalGeneration": _PIXTRAL,
-    "PaliGemmaForConditionalGeneration": Family(_one_tile),
+    "PaddleOCRVLForConditionalGeneration": Family(
+        pictures.paddleocr,
+        for_transformers=pictures.paddleocr_arguments,
+        modules=("visual", "mlp_AR"),
+        features=pictures.paddleocr_features,
+    ),
+    "PaliGemmaForConditionalGeneration": _ONE_TILE,
+    "QianfanOCRForConditionalGeneration": Family(
+        partial(tiles.counted_tiles, "image_num_patches"),
+        modules=("vision_model", "mlp1"),
+        pixel_fields={"image": "pixel_values_flat"},
+        statistics=_IMAGENET,
+    ),
     "Qwen2VLForConditionalGeneration": _QWEN,
+    "Qwen2_5OmniThinkerForConditionalGeneration": replace(_QWEN, exported_as=("qwen2_5_omni_thinker",)),
     "Qwen2_5_VLForConditionalGeneration": _QWEN,
+    "Qwen3OmniMoeThinkerForConditionalGeneration": replace(_QWEN, exported_as=("qwen3_omni_moe_thinker",)),
     "Qwen3VLForConditionalGeneration": _QWEN,
     "Qwen3VLMoeForConditionalGeneration": _QWEN,
     "Qwen3_5ForConditionalGeneration": _QWEN,
     "Qwen3_5MoeForConditionalGeneration": _QWEN,
+    "Qwen4ExpForConditionalGeneration": replace(_QWEN, exported_as=("qwen4_exp", "qwen4_moe")),
     "SmolVLMForConditionalGeneration": _IDEFICS3,
 }
 """By the name of vLLM's class."""
 
+_OWN_CODE = "vLLM needs that checkpoint's own code"
+REFUSED = {
+    "DeepseekOCR2ForCausalLM": "That class takes DeepSeek's own config, and a bundle is made from transformers'.",
+    "InternVLChatModel": f"{_OWN_CODE}. Serve the model's conversion for transformers, whose name ends in -hf.",
+    "KimiK25ForConditionalGeneration": f"{_OWN_CODE}, and mixes its images with video that a bundle cannot take.",
+}
+"""Classes of models that can be exported, with why the plugin does not cover them."""
+
 
 def family_of(class_name: str, config: Any) -> Family:
     """LLaVA's class also serves Pixtral, whose tower takes whole pictures."""
-    return _PIXTRAL if config.vision_config.model_type == "pixtral" else FAMILIES[class_name]
+    is_pixtral = class_name == "LlavaForConditionalGeneration" and config.vision_config.model_type == "pixtral"
+    return _PIXTRAL if is_pixtral else FAMILIES[class_name]
+
+
+def inner_config(config: Any) -> Any:
+    """The config that has the tower's and the LLM's. Qwen Omni's and ColPali's may hold that in another."""
+    return getattr(config, "thinker_config", None) or getattr(config, "vlm_config", None) or config

@@ -16,6 +16,8 @@ class PixelFormat:
     is_normalized: bool
     """False if vLLM leaves normalizing to the tower (`mm_device_do_normalize`), and so passes levels already."""
     channel_run: Callable[[Sequence[int]], int]
+    rounded_values: Callable[[Tensor], Tensor] | None = None
+    """Both as in `Family`."""
 
     def levels(self, values: Tensor) -> Tensor:
         """uint8, in the same layout and on the same device.
@@ -29,15 +31,20 @@ class PixelFormat:
 
     def normalized(self, levels: Tensor) -> Tensor:
         """float32, in the same layout."""
+        if self.rounded_values:
+            return self.rounded_values(levels)
         channels, scale, shift = self._by_channel(levels)
         return (channels * scale + shift).reshape(levels.shape)
 
     def describes(self, values: Tensor) -> bool:
-        """Whether these values were made from 8-bit levels in this format, within the rounding of their dtype."""
+        """Whether these values were made from 8-bit levels in this format, within the rounding of their dtype.
+
+        A zero may be padding, which is added after normalizing.
+        """
         levels = self.levels(values)
         expected = self.normalized(levels) if self.is_normalized else levels.float()
         rounding = torch.finfo(values.dtype).eps if values.is_floating_point() else 0
-        return torch.allclose(values.float(), expected, rounding, 1e-5)
+        return bool((torch.isclose(values.float(), expected, rounding, 1e-5) | (values == 0)).all())
 
     def _by_channel(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scale, shift = (

@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from transformers import AutoConfig
 from visionbridge.bundle.manifest import Manifest
 from visionbridge.checkpoints.image_features import Inputs, features_from, image_features, joined
 from visionbridge.checkpoints.locating import Checkpoint
+from visionbridge.checkpoints.model_types import corrected_settings
 from visionbridge.checkpoints.partial_loading import load_tower
 from visionbridge.environment import choose_threads
 from visionbridge.errors import VisionBridgeError
@@ -33,13 +34,15 @@ class Request:
     overrides: Mapping[str, Any]
     """vLLM's `--hf-overrides`, which may change the tower's settings."""
     tower_modules: tuple[str, ...]
+    features: Callable[..., Any] | None = None
+    """As in `Family`."""
 
     @classmethod
-    def of(cls, model_config: Any, manifest: Manifest) -> "Request":
+    def of(cls, model_config: Any, manifest: Manifest, features: Callable[..., Any] | None) -> "Request":
         if callable(model_config.hf_overrides) or model_config.hf_config_path:
             raise VisionBridgeError("Its config comes from a function in hf_overrides, or from --hf-config-path.")
         overrides = model_config.hf_overrides or {}
-        return cls(model_config.model, model_config.revision, overrides, manifest.source.tower_modules)
+        return cls(model_config.model, model_config.revision, overrides, manifest.source.tower_modules, features)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class _Overridden(Checkpoint):
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     def config(self) -> Any:
+        if corrected_settings(self.settings()) is not None:
+            if self.overrides:
+                raise VisionBridgeError("--hf-overrides cannot be applied to its config, which names another type.")
+            return super().config()
         return self.load(AutoConfig, "config.json", **self.overrides)
 
 
@@ -55,10 +62,10 @@ def embeddings(request: Request, samples: Sequence[Inputs]) -> list[np.ndarray]:
     """`[tokens, hidden]` for each image or video. Only the tower's tensors are read."""
     found = Checkpoint.find(request.model, request.revision)
     checkpoint = _Overridden(found.location, found.revision, overrides=request.overrides)
-    model = load_tower(checkpoint, request.tower_modules).model
+    model, features = load_tower(checkpoint, request.tower_modules).model, request.features or image_features
     return [
         joined(
-            features_from(model.get_video_features, one) if "pixel_values_videos" in one else image_features(model, one)
+            features_from(model.get_video_features, one) if "pixel_values_videos" in one else features(model, one)
         ).numpy()
         for one in samples
     ]

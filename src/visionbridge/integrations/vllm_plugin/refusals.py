@@ -5,8 +5,13 @@ from typing import Any
 
 from visionbridge.errors import VisionBridgeError
 from visionbridge.integrations.vllm_plugin import BUNDLE_VARIABLE
-from visionbridge.integrations.vllm_plugin.families import FAMILIES
+from visionbridge.integrations.vllm_plugin.families import REFUSED
 from visionbridge.integrations.vllm_plugin.model import BundleTowerModel
+
+_NOT_COVERED = (
+    "It needs vLLM's own implementation (--model-impl vllm) of a family in docs/vllm.md, and not vLLM's "
+    "transformers backend."
+)
 
 
 def refuse_bypasses(config: Any) -> None:
@@ -15,10 +20,15 @@ def refuse_bypasses(config: Any) -> None:
 
     model_class, _ = get_model_architecture(config.model_config)
     if not issubclass(model_class, BundleTowerModel):
+        cause = REFUSED.get(model_class.__name__, _NOT_COVERED)
         raise VisionBridgeError(
             f"{BUNDLE_VARIABLE} is set, but vLLM would run {model_class.__module__}.{model_class.__name__}, whose "
-            f"tower the plugin cannot replace. It needs vLLM's own implementation (--model-impl vllm) of one of: "
-            f"{', '.join(FAMILIES)}."
+            f"tower the plugin cannot replace. {cause} Unset the variable to serve with vLLM's own tower."
+        )
+    if model_class.visionbridge_needs_rust:
+        raise VisionBridgeError(
+            f"This vLLM makes the pixels of {model_class.__name__} only in its Rust frontend, where the plugin cannot "
+            f"check them. Unset {BUNDLE_VARIABLE} to serve with vLLM's own tower."
         )
     if causes := [cause for cause, applies in _causes(config).items() if applies]:
         raise VisionBridgeError(f"{BUNDLE_VARIABLE} cannot be used with these settings. {' '.join(causes)}")

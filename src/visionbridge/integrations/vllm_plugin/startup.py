@@ -12,7 +12,8 @@ from PIL import Image
 from visionbridge.bundle.gates import compare_embeddings
 from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.errors import GateError, UnavailableError, VisionBridgeError
-from visionbridge.integrations.vllm_plugin.families import PIXELS, Family, Fields
+from visionbridge.integrations.vllm_plugin.families import PIXELS, Family, inner_config
+from visionbridge.integrations.vllm_plugin.layouts.base import Fields
 from visionbridge.integrations.vllm_plugin.pixels import PixelFormat
 from visionbridge.integrations.vllm_plugin.settings import BACKEND_VARIABLE, COMPARE_VARIABLE, Settings
 from visionbridge.integrations.vllm_plugin.tower import BundleTower
@@ -34,15 +35,17 @@ def start_tower(settings: Settings, family: Family, model_config: Any, device: t
     with _usual_defaults():
         encoder = load_encoder(settings, device)
         source, config = encoder.manifest.source, model_config.hf_config
-        if source.family != config.model_type:
+        if source.family not in (family.exported_as or (config.model_type,)):
             raise VisionBridgeError(
                 f"The bundle {settings.bundle} is of a {source.family} model ({source.name}), and vLLM serves a "
                 f"{config.model_type} model. Export a bundle from {model_config.model}."
             )
         processor = MULTIMODAL_REGISTRY.create_processor(model_config)
-        normalization = Normalization.of(processor.info.get_hf_processor().image_processor)
         is_normalized = not model_config.multimodal_config.mm_device_do_normalize
-        tower = BundleTower(encoder, family, config, PixelFormat(normalization, is_normalized, family.channel_run))
+        pixels = PixelFormat(
+            _normalization(family, processor), is_normalized, family.channel_run, family.rounded_values
+        )
+        tower = BundleTower(encoder, family, inner_config(config), pixels)
         if get_tensor_model_parallel_rank() == 0:  # the other ranks would repeat the same work
             kinds = _kinds(tower, processor, model_config)
             for kind in kinds:
@@ -54,6 +57,13 @@ def start_tower(settings: Settings, family: Family, model_config: Any, device: t
                 log.warning("%s=0, so nothing checks that the bundle holds this model's tower.", COMPARE_VARIABLE)
     log.info("visionbridge runs the tower: %s in %s, %s", settings.bundle, encoder.precision, encoder.tower.description)
     return tower
+
+
+def _normalization(family: Family, processor: Any) -> Normalization:
+    if family.statistics is None:
+        return Normalization.of(processor.info.get_hf_processor().image_processor)
+    mean, deviation = np.array(family.statistics)
+    return Normalization((1 / 255 / deviation).astype(np.float32), (-mean / deviation).astype(np.float32))
 
 
 @contextmanager
@@ -97,13 +107,16 @@ def _kinds(tower: BundleTower, processor: Any, model_config: Any) -> list[str]:
 
 def _check_largest(tower: BundleTower, kind: str, processor: Any) -> None:
     """Now, since an image or a frame that does not fit would stop the server when a client sent it."""
-    if not geometry_of(tower.encoder.manifest).is_native:  # any number of tiles can be split into batches
+    if not (rule := geometry_of(tower.encoder.manifest)).is_native:  # any number of tiles can be split into batches
         return
     (((plan, tiles), *_),) = tower.read(kind, processor.get_dummy_mm_inputs({kind: 1})["mm_kwargs"].get_data())
-    if not tower.encoder.tower.max_batch(tuple(tiles.shape)):
+    length = len(tiles)
+    if plan.views:  # each is a picture of its own, and a thin image's is longer than any of vLLM's largest image
+        length = max(rule.most_patches() or 0, *(cut.rows * cut.columns for cut in plan.cuts))
+    if not tower.encoder.tower.max_batch((length, *tiles.shape[1:])):
         made = "images" if kind == "image" else "pairs of frames" if plan.frames > 1 else "frames"
         raise VisionBridgeError(
-            f"vLLM's processor makes {made} of up to {len(tiles)} tokens, which the bundle's engine cannot take. Lower "
+            f"vLLM's processor makes {made} of up to {length} tokens, which the bundle's engine cannot take. Lower "
             "that with --mm-processor-kwargs, or export and build the bundle for larger images."
             + f" {_NO_VIDEO}"
             * (kind == "video")
@@ -135,7 +148,7 @@ class _Sample(NamedTuple):
 
 def _check_sample(tower: BundleTower, kind: str, processor: Any, model_config: Any) -> _Sample:
     """Take one image or video through vLLM's processor and the bundle's tower."""
-    prompt, name = processor.dummy_inputs.get_dummy_text({kind: 1}), PIXELS[kind]
+    prompt, name = processor.dummy_inputs.get_dummy_text({kind: 1}), tower.family.pixel_fields[kind]
     sample = _sample_image() if kind == "image" else _sample_video()
     processed = processor(prompt, processor.info.parse_mm_data({kind: [sample]}))
     fields, (placeholder,) = processed["mm_kwargs"].get_data(), processed["mm_placeholders"][kind]
@@ -145,7 +158,7 @@ def _check_sample(tower: BundleTower, kind: str, processor: Any, model_config: A
             "fixed. Remove any such setting from --mm-processor-kwargs."
         )
     (embeddings,) = tower.embed(kind, fields, torch.empty(0, dtype=torch.float32))
-    hidden = model_config.hf_config.get_text_config().hidden_size
+    hidden = tower.config.get_text_config().hidden_size
     found, expected = (len(embeddings), tower.encoder.manifest.hidden_size), (placeholder.get_num_embeds(), hidden)
     if found != expected:
         raise VisionBridgeError(
@@ -153,7 +166,7 @@ def _check_sample(tower: BundleTower, kind: str, processor: Any, model_config: A
             f"{expected[0]} of width {expected[1]}. Export a bundle from {model_config.model}."
         )
     convert = tower.family.for_transformers if kind == "image" else tower.family.video_for_transformers
-    inputs = convert({**fields, name: tower.pixels.normalized(tower.pixels.levels(fields[name]))})
+    inputs = convert({**fields, PIXELS[kind]: tower.pixels.normalized(tower.pixels.levels(fields[name]))})
     return _Sample(kind, inputs, torch.cat(embeddings.split(hidden, dim=1)).numpy())
 
 
@@ -163,7 +176,7 @@ def _compare(tower: BundleTower, samples: list[_Sample], model_config: Any) -> N
 
     manifest, precision = tower.encoder.manifest, tower.encoder.precision
     try:
-        request = reference.Request.of(model_config, manifest)
+        request = reference.Request.of(model_config, manifest, tower.family.features)
         references = reference.in_subprocess(request, [sample.inputs for sample in samples])
     except VisionBridgeError as error:
         raise VisionBridgeError(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from visionbridge.errors import VisionBridgeError
-from visionbridge.integrations.vllm_plugin.families import PIXELS, Family, Fields, TiledImage
+from visionbridge.integrations.vllm_plugin.families import PIXELS, Family
+from visionbridge.integrations.vllm_plugin.layouts.base import Fields, TiledImage
 from visionbridge.integrations.vllm_plugin.pixels import PixelFormat
 from visionbridge.runtime import Encoder
 from visionbridge.runtime.arrays import embeddings_like, to_numpy
@@ -34,7 +35,7 @@ class BundleTower:
 
     def read(self, kind: str, fields: Fields) -> list[list[TiledImage]]:
         """Each video's items, or each image alone, in uint8. Raises unless they have the size that the bundle takes."""
-        values, rule = fields[PIXELS[kind]], geometry_of(self.encoder.manifest)
+        values, rule = fields[self.family.pixel_fields[kind]], geometry_of(self.encoder.manifest)
         levels = self.pixels.levels(values) if isinstance(values, Tensor) else list(map(self.pixels.levels, values))
         fields = {**fields, PIXELS[kind]: levels}
         if kind == "image":
@@ -65,15 +66,15 @@ class BundleTower:
                 items = []
                 for plan, _ in group:
                     options = Options(frame_plan=plan if kind == "video" else None)
-                    items.append(postprocess(session, manifest, options, plan, [next(outputs)]))
+                    items.append(postprocess(session, manifest, options, plan, next(outputs)))
                 features.append(join_frames(items, newline_embeddings(manifest), keep) if items[1:] else items[0])
         return [_as_tensor(image, like) for image in features]
 
-    def _run(self, session: Session, images: list[TiledImage]) -> list[Array]:
-        """The tower's output for each image. Tiles, or pictures with the same grid, share a batch."""
+    def _run(self, session: Session, images: list[TiledImage]) -> list[list[Array]]:
+        """The tower's outputs for each image, one for each view. Tiles, or pictures with one grid, share a batch."""
+        pieces = [split_items(plan, to_numpy(tiles.contiguous()), None) for plan, tiles in images]
         batches: dict[BatchKey, dict[int, np.ndarray]] = defaultdict(dict)
-        for index, (plan, tiles) in enumerate(images):
-            ((key, items),) = split_items(plan, to_numpy(tiles.contiguous()), None)
+        for index, (key, items) in enumerate(chain.from_iterable(pieces)):
             batches[key][index] = items
         outputs = {}
         for key, members in batches.items():
@@ -82,7 +83,8 @@ class BundleTower:
             for index, items in members.items():
                 outputs[index], output = output[: len(items)], output[len(items) :]
         session.finish()
-        return [outputs[index] for index in range(len(images))]
+        in_order = (outputs[index] for index in range(len(outputs)))
+        return [list(islice(in_order, len(image))) for image in pieces]
 
 
 def _as_tensor(image: ImageFeatures, like: Tensor) -> Tensor:
