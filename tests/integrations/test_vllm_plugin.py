@@ -19,6 +19,7 @@ from own import reference_rows
 from PIL import Image
 from support import pictures, relative_error
 from tiny import MODELS, RECIPES, qwen4, views
+from transformers import CONFIG_MAPPING
 from videos import VIDEO_FAMILIES, own_video_inputs
 from vllm_stand_in import (
     LANGUAGE,
@@ -46,6 +47,7 @@ IN_VLLM = [
     *("glm-ocr", "glm-4.1v", "glm-5", "paddleocr-vl", "mistral3", "pixtral", "lighton-ocr", "lfm2-vl", "minicpm-v"),
     *("gemma3", "gemma3n", "gemma4", "gemma4-unified", "paligemma", "colpali", "blip2-opt", "cohere2-vision", "llama4"),
 ]
+IN_VLLM = [name for name in IN_VLLM if name in RECIPES]  # an earlier transformers lacks some
 # The first and the third share a grid, and so a batch. The blank one has equal tiles.
 IMAGES = [*pictures((90, 60), (40, 100), (90, 60)), Image.new("RGB", (60, 64), "white")]
 
@@ -118,12 +120,14 @@ def test_videos_of_different_lengths_and_sizes_get_the_model_s_own_embeddings(vl
     ],
 )
 def test_a_relative_with_another_class_or_type_in_vllm_gets_its_own_embeddings(vllm, tiled, tmp_path, kind, build):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
     model, processor = build()
     for part in model, processor:
         part.save_pretrained(tmp_path / kind)
     export_model(tmp_path / kind, tmp_path / "bundle", precision="fp32", engine=False)
     family = replace(tiled, model=model, processor=processor, checkpoint=tmp_path / kind, bundle=tmp_path / "bundle")
-    vllm.start(family, settings={"limits": {"video": 0}})
+    vllm.start(family)  # which compares a clip too
     assert relative_error(vllm.embed(IMAGES[:1])[0].numpy(), own_embeddings(family, IMAGES[0])) < 1e-4
 
 
