@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from visionbridge.bundle.text import Layout
+from visionbridge.errors import VisionBridgeError
 from visionbridge.export.encoders import merged_patches
 from visionbridge.export.families import qwen2_vl
 from visionbridge.export.families.base import Family
@@ -22,10 +23,13 @@ def _block(own: Any) -> merged_patches.RotaryBlock:
 
 def body(model: PreTrainedModel, geometry: Area) -> nn.Module:
     vision, own = model.visual.vision_model, model.visual.vision_model.embeddings
-    interpolation = own.interpolation_mode, own.interpolation_align_corners
+    if own.interpolation_align_corners:  # as in 5.17 to 5.19, so the gates would hold us to wrong embeddings
+        raise VisionBridgeError(
+            "This transformers stretches PaddleOCR-VL's table of positions wrongly. Run: pip install -U transformers"
+        )
     return merged_patches.RotaryTower(
         merged_patches.PatchEmbedding(own.patch_embedding, own.patch_embedding, geometry.tile[0]),
-        merged_patches.PositionTable(own.position_embedding.weight, *interpolation),
+        merged_patches.PositionTable(own.position_embedding.weight, own.interpolation_mode),
         merged_patches.rotary_module(vision.encoder),
         map(_block, vision.encoder.layers),
         nn.Sequential(vision.post_layernorm, qwen2_vl.Merger(model.projector, geometry.merge**2)),
