@@ -172,14 +172,19 @@ def remember(bundle: Bundle, part: str, path: PathLike) -> None:
 
 
 def locate_part(bundle: Bundle, part: str, option: str) -> str:
-    with suppress(OSError):
-        path = os.fsdecode(_note(bundle, part).read_bytes())
-        if Path(path).exists():
-            return path
-    origin = _origin(bundle, part)
+    """The path that this export noted or, for a copy of the bundle, the only one that an equal export did."""
+    own, origin = _note(bundle, part), _origin(bundle, part)
+    notes = [own] if own.exists() else [own.with_suffix(""), *own.parent.glob(f"{own.stem}.*")]
+    paths = set()
+    for note in notes:
+        with suppress(OSError):
+            paths.add(os.fsdecode(note.read_bytes()))
+    if len(paths) == 1 and Path(path := paths.pop()).exists():
+        return path
+    cause = f"which may be any of {', '.join(sorted(paths))}" if paths else "which cannot be found from here"
     raise NoSourceError(
         f"The bundle came from the {'loaded model' if origin.kind == 'memory' else origin.kind} {origin.name!r}, "
-        f"which cannot be found from here. Name it with {option}."
+        f"{cause}. Name it with {option}."
     )
 
 
@@ -188,7 +193,10 @@ def _origin(bundle: Bundle, part: str) -> Origin | Source:
 
 
 def _note(bundle: Bundle, part: str) -> Path:
+    """Fine-tunes with a frozen tower give equal bundles. The time that the weights were written tells them apart."""
     manifest = bundle.manifest
-    sums = [manifest.files[name].sha256 for name in (manifest.probes, manifest.variants["fp32"].weights)]
+    weights = manifest.variants["fp32"].weights
+    written = file.stat().st_mtime_ns if (file := bundle.folder / weights).is_file() else 0  # or it is still on the hub
+    sums = [manifest.files[name].sha256 for name in (manifest.probes, weights)]
     digest = hashlib.sha256("/".join([manifest.source.name, *sums]).encode()).hexdigest()[:32]
-    return cache_dir() / "sources" / (digest + part)
+    return cache_dir() / "sources" / f"{digest}{part}.{written}"

@@ -5,12 +5,14 @@ import onnx_ir as ir
 import pytest
 import torch
 from own import reference_rows
-from published import edit_json
+from published import edit_json, save
 from support import pictures, relative_error
 from tiny import ENCODER, HIDDEN, MODELS
 
 from visionbridge import Encoder, GateError, VisionBridgeError
 from visionbridge.bench import random_models
+from visionbridge.bundle.folder import Bundle
+from visionbridge.checkpoints.locating import Checkpoint
 from visionbridge.export import export_model, pipeline
 from visionbridge.export.families import find_family, llava, model_types
 
@@ -130,3 +132,22 @@ def test_an_unsupported_type_is_told_of_a_few_similar_ones():
     with pytest.raises(VisionBridgeError, match=r"Similar types that are: [^.]*qwen3_vl") as raised:
         find_family("qwen3_vla")
     assert sum(f" {name}" in str(raised.value) for name in model_types()) <= 4
+
+
+def test_fine_tunes_with_one_tower_and_one_folder_name_each_find_their_own_llm(tmp_path):
+    model, processor = MODELS["llava-clip"]()
+    for run in "ab":
+        model.model.language_model.layers[0].mlp.up_proj.weight.data *= 2
+        export_model(
+            save("llava-clip", model, processor, tmp_path / run / "final"),
+            tmp_path / run / "out",
+            None,
+            "fp32",
+            engine=False,
+        )
+    (tmp_path / "a/out").rename(tmp_path / "moved")
+    for folder, source in ("moved", "a/final"), ("b/out", "b/final"):
+        assert Checkpoint.of(Bundle.open(tmp_path / folder), None, "--llm").location == str(tmp_path / source)
+    copy = Bundle.open(shutil.copytree(tmp_path / "moved", tmp_path / "copy", copy_function=shutil.copyfile))
+    with pytest.raises(VisionBridgeError, match=r"may be any of .*a/final, .*b/final\. Name it with --llm"):
+        Checkpoint.of(copy, None, "--llm")
