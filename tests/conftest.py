@@ -29,8 +29,17 @@ if not HAS_CARD:
     simulated.install()
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "needs: is not collected for a family whose recipe `lacks` one of these")
+# One family of each kind. The others take the `costly` tests only in the tier `all_families`.
+TYPICAL = {
+    *("idefics3", "smolvlm", "llava-clip", "llava-next", "llava-onevision", "internvl", "qwen2.5-vl", "qwen3-vl"),
+    *("mistral3", "gemma4", "instructblip", "idefics", "idefics2", "granite-docling", "hunyuan-ocr", "minicpm-v"),
+}
+
+
+def is_in_long_tier(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    is_costly = item.get_closest_marker("costly") or ("family" in given and given.get("drive") == "sanitized")
+    return is_costly and given.get("family", given.get("name")) not in TYPICAL
 
 
 def applies(item):
@@ -38,9 +47,12 @@ def applies(item):
     return needs is None or not set(needs.args) & set(RECIPES[item.callspec.params["family"]].lacks)
 
 
+@pytest.hookimpl(tryfirst=True)  # before tests are chosen by their marks
 def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
     for item in items:
+        if is_in_long_tier(item):
+            item.add_marker(pytest.mark.all_families)
         if item.get_closest_marker("simulated") and HAS_CARD:
             item.add_marker(pytest.mark.skip(reason="about what only the simulated device can see"))
         if item.get_closest_marker("tensorrt") and not (find_spec("tensorrt") or find_spec("tensorrt_rtx")):

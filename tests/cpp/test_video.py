@@ -87,6 +87,7 @@ def expected_of_clips(encoder):
 
 
 @pytest.mark.parametrize("name", VIDEO_FAMILIES)
+@pytest.mark.costly
 def test_every_family_that_takes_video(name, exported, drive, tmp_path):
     encoder, cases = Encoder.load(exported(name).bundle, "cpu"), []
     still = Video([IMAGES[0]] * 4, timestamps=[0, 1, 2, 3])

@@ -16,6 +16,7 @@ from visionbridge.integrations import pytorch
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.costly
 def test_every_family_compiles_whole_and_matches_the_cpu(family):
     images = pictures((640, 480), (50, 200), (64, 48), (64, 48))
     tower, expected = load_tower_module(family.bundle), Encoder.load(family.bundle, "cpu").encode(images, prompt="Why?")

@@ -25,6 +25,7 @@ from visionbridge.runtime.postprocess.reduction import why_unsound
 pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]
 
 
+@pytest.mark.costly
 def test_every_familys_engine_matches_the_cpu(family, tmp_path):
     folder = shutil.copytree(family.bundle, tmp_path / "bundle")
     build_engine(folder, max_batch=4)

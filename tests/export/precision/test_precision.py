@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import onnx_ir as ir
 import published
@@ -245,8 +247,8 @@ def test_a_channel_with_outliers_is_smoothed_or_rotated_rather_than_left_in_floa
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2-vl"])
-def test_a_rotation_of_each_head_folds_into_the_values_and_changes_nothing(exported, name):
-    bundle, random = Bundle.open(exported(name).bundle), np.random.default_rng(0)
+def test_a_rotation_of_each_head_folds_into_the_values_and_changes_nothing(exported, name, tmp_path):
+    bundle, random = Bundle.open(shutil.copytree(exported(name).bundle, tmp_path / "b")), np.random.default_rng(0)
     model, (item, *_) = ir.load(bundle.folder / "fp32.onnx"), our_items(bundle.manifest.geometry, pictures((90, 60))[0])
     operators = [node.op_type for node in model.graph]
     heads = {name: values.head_width for name, group in find_groups(model).items() if (values := values_behind(group))}

@@ -24,6 +24,7 @@ ABLE = import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 IMAGES = pictures((640, 480), (50, 200), (97, 96))
 
 
+@pytest.mark.costly
 def test_every_family_in_every_precision_that_this_processor_has(family):
     exact = Encoder.load(family.bundle, "cpu")
     given = IMAGES + [Video(clips.moving(3), timestamps=range(3))] * (exact.manifest.video is not None)
