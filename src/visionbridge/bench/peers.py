@@ -70,8 +70,9 @@ def finished_features(source: TowerSource, model: PreTrainedModel, inputs: Input
 
 def documented(source: TowerSource, device: str, dtype: torch.dtype) -> Peer:
     """transformers as its documentation has it: Pillow, the processor, and `get_image_features` with SDPA."""
-    processor = default_processor(source)
-    model = copy.deepcopy(source.reference.model).to(device, dtype)
+    processor, model = default_processor(source), source.reference.model
+    if (device, dtype) != ("cpu", torch.float32):
+        model = copy.deepcopy(model).to(device, dtype)
 
     def run(files: Sequence[bytes]) -> Tensor:
         inputs = transformers.BatchFeature(processor(_decoded(files))).to(device, dtype)
