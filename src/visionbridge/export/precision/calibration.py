@@ -13,7 +13,7 @@ from visionbridge.export.precision.linears import find_groups
 from visionbridge.progress import track
 
 _WIDEST_MOMENTS = 5120
-_TYPICAL_TOKENS, _MOMENT_TOKENS = 1024, 12288
+_TYPICAL_TOKENS = 1024
 _STRIP = 256
 
 
@@ -28,27 +28,26 @@ class Activations:
         self._sum: np.ndarray = np.zeros((), np.float32)
         self._products: np.ndarray | None = None
         self._origin: np.ndarray | None = None
-        self._count = self.tokens = 0
+        self.tokens = 0
 
     def add(self, values: np.ndarray) -> None:
         tokens = values.reshape(-1, values.shape[-1])
         self.tokens += len(tokens)
         self.peak = np.maximum(self.peak, np.abs(tokens).max())
-        order, width = self._random.permutation(len(tokens)), tokens.shape[1]
-        self._typical.append(tokens[order[: -(-_TYPICAL_TOKENS // self._tiles)]])
-        if width > _WIDEST_MOMENTS:
+        self._typical.append(tokens[self._random.permutation(len(tokens))[: -(-_TYPICAL_TOKENS // self._tiles)]])
+        if (width := tokens.shape[1]) > _WIDEST_MOMENTS:
             return
         if self._products is None:
             self._origin, self._products = tokens.mean(0), np.zeros((width, width), np.float32)
         # Summed about a point near the mean, or float32 would lose a small spread beside a large offset.
-        centred = tokens[order[: -(-_MOMENT_TOKENS // self._tiles)]] - self._origin
-        self._count, self._sum = self._count + len(centred), self._sum + centred.sum(0)
+        centred = tokens - self._origin
+        self._sum = self._sum + centred.sum(0)
         for start in range(0, width, _STRIP):  # the upper triangle, which is half of the work
             self._products[start : start + _STRIP, start:] += centred[:, start : start + _STRIP].T @ centred[:, start:]
 
     def moments(self, about: np.ndarray) -> np.ndarray | None:
         """The mean outer product of `x - about`. None if the input is too wide to keep it, or too few were seen."""
-        count = self._count
+        count = self.tokens
         if self._products is None or count < 2 * len(self._products):
             return None
         mean = self._sum / count
