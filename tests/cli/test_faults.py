@@ -95,6 +95,6 @@ def test_a_bundle_of_links_as_the_hubs_cache_keeps_it(run, tiled, tmp_path):
     for folder in "blobs", "snapshot":
         (tmp_path / folder).mkdir()
     for index, path in enumerate(tiled.bundle.iterdir()):
-        shutil.copy(path, tmp_path / f"blobs/{index}")
+        shutil.copy2(path, tmp_path / f"blobs/{index}")
         (tmp_path / "snapshot" / path.name).symlink_to(f"../blobs/{index}")
     assert run("verify", "snapshot", "--images", "photo.png", "--precision", "all").code == 0
