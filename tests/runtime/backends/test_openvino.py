@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 
 import clips
 import numpy as np
@@ -61,6 +62,20 @@ def test_int8_runs_in_integer_products(exported):
         if op.get_rt_info()["layerType"].astype(str).startswith("FullyConnected")
     ]
     assert kinds.count("i8") + kinds.count("u8") == encoder.manifest.variants["int8"].quantization.layers
+
+
+@pytest.mark.skipif("BF16" not in ABLE, reason="this processor has no BF16")
+@pytest.mark.parametrize(("name", "large"), [("idefics3", 1), ("qwen2.5-vl", 2**18)])
+def test_beside_int8_only_attention_and_rotations_are_in_bf16(exported, name, large, monkeypatch):
+    """Rounding the norms and the residual stream too took a token of real SmolVLM outside the gate."""
+    monkeypatch.setattr(backend, "_VALUES_OF_A_LARGE_TILE", large)
+    types = defaultdict(set)
+    for op in Encoder.load(exported(name).bundle, "openvino", "int8").tower._compiled.get_runtime_model().get_ops():
+        kind, names = (op.get_rt_info()[key].astype(str) for key in ("layerType", "originalLayersNames"))
+        kind = "attention" if "Softmax" in names or kind == "ScaledDotProductAttention" else kind
+        types[kind].add(op.get_rt_info()["runtimePrecision"].astype(str))
+    assert types["attention"] == {"bf16"}
+    assert types["MVN"] | types["RMS"] | types["Convolution"] == {"f32"}
 
 
 def test_bf16_is_real_or_refused_and_needs_no_variant(tiled):

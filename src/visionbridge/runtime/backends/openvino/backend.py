@@ -12,10 +12,14 @@ from visionbridge.errors import BackendError, UnavailableError, summary
 from visionbridge.runtime.backends.base import Backend, ClosedError, LoadSettings
 from visionbridge.runtime.backends.host import HostBackend
 from visionbridge.runtime.backends.openvino.library import import_openvino
-from visionbridge.runtime.backends.openvino.rewriting import spell_out_attention, use_integer_products
+from visionbridge.runtime.backends.openvino.rewriting import (
+    spell_out_attention,
+    use_bf16_products,
+    use_integer_products,
+)
 from visionbridge.runtime.backends.self_check import self_check
 
-_TYPES: dict[Precision, str] = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+_TYPES: dict[Precision, str] = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32"}
 # A tile with this many values keeps the cores busy alone, and a graph of fixed shape gets more of its operators fused.
 _VALUES_OF_A_LARGE_TILE = 2**18
 
@@ -32,12 +36,12 @@ class OpenVinoBackend(HostBackend):
         core = openvino.Core()
         core.set_property({"ENABLE_MMAP": False})  # so that nothing depends on a file once it is loaded
         floats = _float_precision(core, precision)
-        beside = f", with the rest in {floats}" * (precision == "int8")
+        beside = f", with attention in {floats}" * (precision == "int8")
         description = f"OpenVINO on {settings.threads} CPU threads{beside}"
         super().__init__("openvino", precision, description, settings.threads)
         # Left alone, it picks a lower precision by itself, counts the machine's cores, and pins threads to them.
         config = {
-            "INFERENCE_PRECISION_HINT": _TYPES[floats],
+            "INFERENCE_PRECISION_HINT": _TYPES[precision],
             "INFERENCE_NUM_THREADS": settings.threads,
             "ENABLE_CPU_PINNING": False,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
@@ -52,6 +56,8 @@ class OpenVinoBackend(HostBackend):
                 spell_out_attention(model)
             if precision == "int8":
                 use_integer_products(model)
+                if floats == "bf16":
+                    use_bf16_products(model)
             self._compiled = core.compile_model(model, "CPU", config)
         except RuntimeError as error:
             raise UnavailableError(f"OpenVINO cannot load the graph: {summary(error, -1)}") from error
