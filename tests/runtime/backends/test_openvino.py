@@ -73,7 +73,7 @@ def test_beside_int8_only_attention_and_rotations_are_in_bf16(exported, name, la
     for op in Encoder.load(exported(name).bundle, "openvino", "int8").tower._compiled.get_runtime_model().get_ops():
         kind, names = (op.get_rt_info()[key].astype(str) for key in ("layerType", "originalLayersNames"))
         kind = "attention" if "Softmax" in names or kind == "ScaledDotProductAttention" else kind
-        types[kind].add(op.get_rt_info()["runtimePrecision"].astype(str))
+        types[kind].update(value.get_element_type().get_type_name() for value in op.input_values()[:1])
     assert types["attention"] == {"bf16"}
     assert types["MVN"] | types["RMS"] | types["Convolution"] == {"f32"}
 
