@@ -81,6 +81,13 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return min(quotas)
 
 
+def available_memory() -> float:
+    """The bytes that Linux could give without swapping. Infinite on other systems."""
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    return math.inf
+
+
 def cache_dir() -> Path:
     """Where things that are safe to delete are kept. It may not exist yet, and may not be writable."""
     if chosen := os.environ.get("VISIONBRIDGE_CACHE"):

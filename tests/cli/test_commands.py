@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 from support import pictures, relative_error
 from tiny import ENCODER
 
-from visionbridge import environment
-from visionbridge.bench import random_models, suite
+from visionbridge import Encoder, environment
+from visionbridge.bench import race, random_models
 from visionbridge.bench.timing import Timing
 from visionbridge.cli import app
 from visionbridge.engines import library
@@ -155,11 +155,28 @@ def test_a_missing_extra_prints_the_install_line(run, tiled, monkeypatch, argume
 
 @pytest.mark.parametrize(("seconds", "said"), [(1.2, True), (0.5, False)])
 def test_bench_says_when_int8_is_no_faster(run, exported, monkeypatch, seconds, said):
-    def race(title, contenders, *_):
+    def timed(title, contenders, *_):
         return {name: Timing.of([seconds if "int8" in name else 1]) for name in contenders}
 
-    monkeypatch.setattr(suite, "time_in_turns", race)
+    monkeypatch.setattr(race, "time_in_turns", timed)
     options = "--precision", "fp32,int8", "--peers", "none", "--backend", "cpu"
     printed = run("bench", exported("idefics3").bundle, *options).out
     assert ("int8 is no faster than fp32" in printed) == said
     assert printed.endswith(f"The fastest here is --backend cpu --precision {'fp32' if said else 'int8'}.\n")
+
+
+def test_bench_frees_its_contenders_when_memory_is_short(run, exported, monkeypatch):
+    loaded, held = [], []
+
+    def load(*arguments, load=Encoder.load, **options):
+        held.append(sum(one.tower._session is not None for one in loaded))
+        loaded.append(load(*arguments, **options))
+        return loaded[-1]
+
+    monkeypatch.setattr(Encoder, "load", load)
+    monkeypatch.setattr(race, "available_memory", lambda: 0)
+    monkeypatch.setattr(race, "time_in_turns", lambda title, runs, *_: dict.fromkeys(runs, Timing.of([1])))
+    options = "--precision", "int8,fp32", "--peers", "none", "--backend", "cpu", "--json"
+    found = json.loads(run("bench", exported("idefics3").bundle, *options).out)
+    assert len(found["sections"][0]["entries"]) == 2 and "timed in 2 groups" in found["notes"][1]
+    assert held == [0, 1, 1] and loaded[-1].tower._session is None

@@ -1,6 +1,6 @@
 """Which of our backends and precisions `bench` times, and which of them it recommends."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from visionbridge.bundle.folder import PathLike
@@ -11,18 +11,24 @@ from visionbridge.runtime.backends.choice import parse_choice
 from visionbridge.runtime.backends.table import BACKENDS
 
 
-def load_contenders(bundle: PathLike, backend: str, precisions: str, device: int, notes: list[str]) -> list[Encoder]:
-    """What was asked for comes first. With `auto`, so does all else that runs on the same kind of processor."""
-    wanted, encoders = split_names(precisions), list[Encoder]()
+def load_contenders(
+    bundle: PathLike, backend: str, precisions: str, device: int, notes: list[str]
+) -> Iterator[Encoder]:
+    """What was asked for comes first. With `auto`, so does all else that runs on the same kind of processor.
 
-    def load(name: str, precision: str) -> None:
+    Each is loaded only as it is taken, so the caller may close some first.
+    """
+    encoders = list[Encoder]()
+
+    def load(name: str, precision: str) -> Iterator[Encoder]:
         if (name, precision) not in [(one.backend, one.precision) for one in encoders]:
             encoders.append(Encoder.load(bundle, *parse_choice(name, precision), device, cache_bytes=0))
+            yield encoders[-1]
 
-    for precision in wanted:
+    for precision in split_names(precisions):
         failure = None
         try:
-            load(backend, precision)
+            yield from load(backend, precision)
         except UnavailableError as error:
             failure = error
         for name, info in BACKENDS.items() if backend == "auto" else ():
@@ -30,12 +36,11 @@ def load_contenders(bundle: PathLike, backend: str, precisions: str, device: int
                 for other in info.precisions if precision == "auto" else [precision]:
                     try:
                         with suppress(UnavailableError):
-                            load(name, other)
+                            yield from load(name, other)
                     except GateError as error:
                         notes.append(f"{name} in {other} was not timed. {error}")
         if failure and precision not in [one.precision for one in encoders]:
             raise failure
-    return encoders
 
 
 def label(encoder: Encoder) -> str:

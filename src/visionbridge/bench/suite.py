@@ -1,26 +1,24 @@
 """`visionbridge bench`: times a bundle and its peers, which are other ways to compute the same embeddings."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from visionbridge.bench import startup
 from visionbridge.bench.contenders import label, load_contenders, recommendation
-from visionbridge.bench.timing import Timing, synthetic_jpegs, time_in_turns
+from visionbridge.bench.race import Entry, Race, Run, Section
+from visionbridge.bench.timing import synthetic_jpegs, time_in_turns
 from visionbridge.bundle.folder import PathLike
-from visionbridge.bundle.gates import compare_embeddings, compare_pixels
+from visionbridge.bundle.gates import compare_pixels
 from visionbridge.bundle.manifest import split_names
 from visionbridge.environment import install_line, missing, require
 from visionbridge.errors import VisionBridgeError, summary
 from visionbridge.geometry import plan_image
 from visionbridge.progress import task
 from visionbridge.runtime import Encoder, load_image
-from visionbridge.runtime.arrays import to_numpy
 from visionbridge.runtime.media.folders import find_images
 from visionbridge.runtime.media.synthetic import USUAL_QUESTION
 from visionbridge.runtime.media.tiling import make_tiles
@@ -39,23 +37,6 @@ _PHOTO = 4000, 3000
 FEWEST_ROUNDS = 3
 """For a ratio."""
 _FASTER = 1.05  # a smaller gain than this is within the noise
-Run = Callable[[Sequence[bytes]], Any]
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    timing: Timing
-    remark: str = ""
-    is_accurate: bool = True
-    """False if its embeddings miss even the gate for 8 bits."""
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    entries: list[Entry]
-    """Ours is first."""
 
 
 @dataclass
@@ -80,8 +61,8 @@ def run_suite(
     if unknown := [name for name in names if name not in PEERS]:
         raise VisionBridgeError(f"Unknown peer {unknown[0]!r}. Choose from: auto, none, {', '.join(PEERS)}.")
     results = Results()
-    encoders = load_contenders(bundle, backend, precisions, device, results.notes)
-    first = encoders[0]
+    others = load_contenders(bundle, backend, precisions, device, results.notes)
+    encoders = [first := next(others)]
     results.notes.append(first.tower.description + ". The cache is off. Each figure is a median.")
     files = [_checked(path) for path in find_images(images)] if images else synthetic_jpegs(640, 480, batch)
     if peer_names == "auto" and missing("export"):
@@ -90,19 +71,23 @@ def run_suite(
         on_cpu = ["transformers-bf16", "onnx", *["openvino"] * (not missing("openvino"))]
         names = ["transformers", *(on_cpu if first.tower.gpu is None else ["tuned"])]
 
-    runs: dict[str, Run] = {
-        label(encoder): partial(encoder.encode, on_device=True, prompt=USUAL_QUESTION) for encoder in encoders
-    }
+    if names:
+        require("Timing peers", "export")
+    race = Race(first, files, batch, max(rounds, FEWEST_ROUNDS))
+    race.enter(label(first), _encoding(first))
+    for encoder in others:
+        encoders.append(encoder)
+        race.enter(label(encoder), _encoding(encoder), encoder.close)
     with tempfile.TemporaryDirectory() as folder:
         if names:
-            require("Timing peers", "export")
             from visionbridge.export.sources.models import load_source
 
             source = load_source(first.bundle, model, None, trust_remote_code)
-            runs |= _peers(names, source, first, Path(folder), results.notes)
-        exact = first if first.precision == "fp32" else Encoder.load(bundle, "cpu", cache_bytes=0)
-        results.sections.append(
-            _bytes_to_embeddings(runs, exact, files, batch, max(rounds, FEWEST_ROUNDS), first.gpu is not None)
+            _enter_peers(race, names, source, first, Path(folder), results.notes)
+        results.sections.append(race.finish())
+    if race.groups > 1:
+        results.notes.append(
+            f"The contenders did not fit in memory together, so they were timed in {race.groups} groups."
         )
     times = {entry.name: entry.timing.median for entry in results.sections[0].entries}
     for encoder in encoders[1:]:
@@ -120,9 +105,13 @@ def _checked(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _peers(
-    names: Sequence[str], source: "TowerSource", ours: Encoder, folder: Path, notes: list[str]
-) -> dict[str, Run]:
+def _encoding(encoder: Encoder) -> Run:
+    return partial(encoder.encode, on_device=True, prompt=USUAL_QUESTION)
+
+
+def _enter_peers(
+    race: Race, names: Sequence[str], source: "TowerSource", ours: Encoder, folder: Path, notes: list[str]
+) -> None:
     import torch
 
     from visionbridge.bench import peers
@@ -135,55 +124,15 @@ def _peers(
         "openvino": partial(peers.openvino_defaults, source, ours.bundle),
         "tuned": partial(peers.Tuned, source, device),
     }
-    runs = {}
     for name in names:
-        with task(f"Setting up {PEERS[name]}"):
-            try:
-                runs[PEERS[name]] = makers[name]()
-            except Exception as error:  # another project's failure is a finding, and the rest can still be timed
-                notes.append(f"{PEERS[name]} could not be set up: {summary(error)}")
-    return runs
-
-
-def _bytes_to_embeddings(
-    runs: Mapping[str, Run], exact: Encoder, files: Sequence[bytes], batch: int, rounds: int, on_gpu: bool
-) -> Section:
-    calls = [files[start : start + batch] for start in range(0, len(files), batch)]
-    accuracy, expected = {}, _to_numpy(exact.encode(calls[0], prompt=USUAL_QUESTION))
-    with task("Warming up", len(runs)) as advance:
-        for name, run in runs.items():
-            accuracy[name] = _accuracy(_to_numpy(run(calls[0])), expected)
-            if on_gpu:
-                for call in calls * 3:  # each shape is compiled and captured before it is timed
-                    run(call)
-            advance(1)
-    timings = time_in_turns(
-        "bytes to embeddings", {name: partial(_each, run, calls) for name, run in runs.items()}, rounds, 1
-    )
-    title = f"From bytes to embeddings: {len(files)} images, {batch} a call"
-    return Section(title, [Entry(name, timing, *accuracy[name]) for name, timing in timings.items()])
-
-
-def _accuracy(embeddings: np.ndarray, expected: np.ndarray) -> tuple[str, bool]:
-    gate = compare_embeddings([(embeddings, expected)], "int8")
-    if not gate.metrics:
-        return gate.failures[0], False
-    cosines = f"cosine to FP32: worst {gate.metrics['worst_cosine']:.4f}, mean {gate.metrics['mean_cosine']:.6f}"
-    return "fails the gate for 8 bits; " * (not gate.passed) + cosines, gate.passed
-
-
-def _each(run: Run, calls: Sequence[Sequence[bytes]]) -> None:
-    for call in calls:
-        run(call)
-
-
-def _to_numpy(result: Any) -> np.ndarray:
-    if not isinstance(result, list):
-        return result.float().cpu().numpy()
-    embeddings = [image.embeddings for image in result]
-    if result[0].deepstack is not None:  # in transformers' order
-        embeddings += [image.deepstack[layer] for layer in range(len(result[0].deepstack)) for image in result]
-    return np.concatenate(list(map(to_numpy, embeddings)))
+        try:
+            with task(f"Setting up {PEERS[name]}"):
+                run = makers[name]()
+        except Exception as error:  # another project's failure is a finding, and the rest can still be timed
+            notes.append(f"{PEERS[name]} could not be set up: {summary(error)}")
+        else:
+            race.enter(PEERS[name], run)
+            del run  # or it would be held while the next is made
 
 
 def _resizing(encoder: Encoder, source: "TowerSource") -> Section:
