@@ -13,6 +13,7 @@ from videos import VIDEO_FAMILIES, own_inputs
 from visionbridge import Encoder, Video
 from visionbridge.export.families import qwen2_vl
 from visionbridge.integrations import transformers as integration
+from visionbridge.parity import verify
 from visionbridge.runtime.media.video.sampling import frame_count, frame_indices
 
 IMAGE = pictures((70, 100))[0]
@@ -71,6 +72,15 @@ def test_the_frames_are_those_that_the_processor_takes(own, total, rate):
         if sampling.follows_clock:  # its processor fills the last pair at once, and we do so as it is encoded
             found = np.pad(found, (0, -len(found) % sampling.multiple), "edge")
         assert found.tolist() == np.asarray(videos.sample_frames(metadata, **theirs)).tolist()
+
+
+def test_minicpm_repeats_the_frames_of_a_slow_video_as_its_processor_does(exported, tmp_path):
+    own, file = exported("minicpm-v"), tmp_path / "time-lapse.mp4"
+    file.write_bytes(clips.clip(frames=3, fps=0.5))
+    taken = own.processor.video_processor.sample_frames(VideoMetadata(3, 0.5, duration=6))
+    (features,) = Encoder.load(own.bundle, "cpu").encode([file])
+    assert features.timestamps.tolist() == [2 * index for index in taken] == [0, 0, 2, 2, 4, 4]
+    assert verify(own.bundle, [file]).passed
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])

@@ -49,7 +49,7 @@ def _completed(sampling: Sampling, count: int) -> int:
 
 
 def _by_clock(sampling: Sampling, total: int, rate: float) -> np.ndarray:
-    """The frames of GLM's and MiniCPM's processors, each once."""
+    """The frames of GLM's processors, which take each once, and of MiniCPM's, which repeats those of a slow video."""
     duration = total / rate
     fps = _default_fps(sampling, duration)
     assert fps is not None
@@ -57,7 +57,7 @@ def _by_clock(sampling: Sampling, total: int, rate: float) -> np.ndarray:
         seconds = np.arange(np.ceil(duration * fps)) / fps
         if duration * fps > sampling.most:
             seconds = np.linspace(0, int(duration / 0.1) - 1, sampling.most, dtype=np.int64) / 10
-        return np.unique(np.minimum((seconds * rate).astype(np.int64), total - 1))
+        return np.minimum((seconds * rate).astype(np.int64), total - 1)
     count = min(max(int(duration * fps), 1), sampling.most)
     if sampling.spacing == "ticks":
         if duration <= sampling.most / fps:
