@@ -20,7 +20,8 @@ def load_rest(encoder: Bridge, checkpoint: Checkpoint, dtype: Any, adapter: Path
     found = Checkpoint.adapter_of(encoder.bundle, adapter)
     tuned = None if found is None else Adapter.read(found)
     if checkpoint.model_type() != "gemma3n":
-        return partial_loading.load_llm(checkpoint, encoder.manifest.source.tower_modules, dtype, tuned)
+        tower = encoder.manifest.source.tower_modules
+        return partial_loading.load_llm(checkpoint, tower and (*tower, "audio_tower"), dtype, tuned)  # audio is refused
     model = partial_loading.load_llm(checkpoint, gemma3n.UNUSED_MODULES, dtype, tuned)
     gemma3n.drop_projector(model)
     return model
