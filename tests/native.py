@@ -65,7 +65,12 @@ def assert_same_embeddings(encoder, prompt, features, out):
     slots, hidden = np.isin(prompt.input_ids[0], encoder.text.placeholder_ids), encoder.hidden_size
     found = np.fromfile(f"{out}.embeddings", np.float32).reshape(-1, hidden)
     np.testing.assert_allclose(found[slots], np.concatenate([image.embeddings for image in features]), atol=0.02)
-    assert (found[~slots] == 7).all()
+    stitched = encoder.stitch(
+        prompt, features, lambda ids: np.full((*ids.shape, hidden), 7, np.float32), check_llm=False
+    )
+    written = (stitched[0] != stitched[0, :, :1]).any(1) & ~slots  # a token that the projector embeds
+    np.testing.assert_array_equal(found[written], stitched[0, written])
+    assert (found[~slots & ~written] == 7).all()
     deepstack = encoder.deepstack_rows(prompt, features, found[None])
     np.testing.assert_allclose(np.fromfile(f"{out}.deepstack", np.float32), deepstack.ravel(), atol=0.02)
     for name in "float16", "bfloat16":

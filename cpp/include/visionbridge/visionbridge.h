@@ -156,7 +156,7 @@ typedef struct vb_stitch_arguments {
   const float* rows;
   size_t rows_size;
   int32_t dtype;    /* A vb_dtype, for the next two buffers. */
-  void* embeddings; /* [length, hidden_size]. Written only at the placeholders. */
+  void* embeddings; /* [length, hidden_size]. Written only at the placeholders, and at Gemma 3n's end of an image. */
   size_t embeddings_capacity;
   void* deepstack; /* [deepstack, length, hidden_size], zero at text. */
   size_t deepstack_capacity;

@@ -1,6 +1,7 @@
 #include "bundle/manifest.hpp"
 
 #include <cfloat>
+#include <cmath>
 
 #include "bundle/limits.hpp"
 #include "error.hpp"
@@ -78,6 +79,23 @@ Layout parse_layout(const Json& value) {
   return layout;
 }
 
+EndToken parse_end_token(const Json& value, const Manifest& manifest) {
+  Record record(value);
+  const Text& text = manifest.text;
+  EndToken token{record["id"].integer(-kLargestInt32, kLargestInt32), {}};
+  for (const Json& number : record["embedding"].list()) {
+    if (std::abs(number.number()) > FLT_MAX) invalid("text.end_token.embedding must hold float32 values");
+    token.embedding.push_back(float(number.number()));
+  }
+  record.finish();
+  if (int64_t(token.embedding.size()) != manifest.hidden_size)
+    invalid("the end_token's embedding must have hidden_size values");
+  if (token.id == text.placeholder_id || (text.video && token.id == text.video->placeholder_id) ||
+      text.layout.place != "marker")
+    invalid("the end_token cannot be a placeholder, and needs embeddings that go at a marker");
+  return token;
+}
+
 void read_text(const Json& value, Manifest& manifest) {
   Record record(value);
   const Files& files = manifest.files;
@@ -98,6 +116,7 @@ void read_text(const Json& value, Manifest& manifest) {
   for (const auto& [role, token] : record.fields("special_tokens"))
     if (const std::string spelling = token.text(); role == "bos_token") text.first_token = spelling;
   if (const auto video = record.nullable("video")) text.video = parse_video_layout(*video, manifest);
+  if (const auto token = record.nullable("end_token")) text.end_token = parse_end_token(*token, manifest);
   record.finish();
 }
 

@@ -19,12 +19,19 @@ struct Layout {
   size_t position_axes() const { return positions == "xdrope" ? 4 : positions == "mrope" ? 3 : 1; }
 };
 
+// A token that ends an image, and whose embedding comes from the projector in place of the LLM's table.
+struct EndToken {
+  int64_t id;
+  std::vector<float> embedding;
+};
+
 struct Text {
   std::string tokenizer, placeholder, marker, first_token;
   int64_t placeholder_id = -200;
   float embedding_scale = 1;
   Layout layout;
   std::optional<VideoLayout> video;
+  std::optional<EndToken> end_token;
 };
 
 enum Metric { mean_cosine, worst_cosine, norm_error, mean_relative_error, relative_error, kMetrics };

@@ -105,6 +105,9 @@ void stitch(const Manifest& manifest, const vb_stitch_arguments& given, const Sh
       for (size_t token = 0; token < media->shape.tokens; ++token, embedding += hidden)
         write(embedding, hidden, layer ? given.deepstack : given.embeddings,
               ((layer ? layer - 1 : 0) * length + own[token]) * hidden);
+  for (size_t at = 0; text.end_token && at < length; ++at)
+    if (given.ids[at] == text.end_token->id)
+      write(text.end_token->embedding.data(), hidden, given.embeddings, at * hidden);
   if (given.positions) write_positions(text, shapes, slots, length, given.positions);
   for (size_t at = 0; given.token_types && at < length; ++at)
     given.token_types[at] = layout.attention == "images" ? type_of(given.ids[at]) : 0;

@@ -200,6 +200,10 @@ class Manifest(Record, frozen=True, kw_only=True):
             self._check_against_rule(self.geometry)
         if self.text is not None:
             self.text.layout.check()
+            if (end := self.text.end_token) and len(end.embedding) != self.hidden_size:
+                raise ValueError("the end_token's embedding must have hidden_size values")
+            if end and (end.id in self.text.placeholder_ids or self.text.layout.place != "marker"):
+                raise ValueError("the end_token cannot be a placeholder, and needs embeddings that go at a marker")
         self._check_video()
         if "fp32" not in self.variants:
             raise ValueError("there is no fp32 variant")

@@ -106,6 +106,13 @@ class VideoLayout(Record, frozen=True):
             raise ValueError("the video must share both the image's placeholder and its id, or neither")
 
 
+class EndToken(Record, frozen=True):
+    """A token that ends an image, and whose embedding comes from the projector in place of the LLM's table."""
+
+    id: TokenId
+    embedding: tuple[Annotated[float, Meta(ge=-_LARGEST_FLOAT32, le=_LARGEST_FLOAT32)], ...]
+
+
 class Text(Record, frozen=True):
     tokenizer: FileName
     placeholder: Annotated[str, Meta(min_length=1)]
@@ -118,6 +125,7 @@ class Text(Record, frozen=True):
     """What stands for an image in a chat template's text, if that is not the placeholder."""
     embedding_scale: Annotated[float, Meta(gt=0, le=_LARGEST_FLOAT32)] = 1.0
     """What the LLM multiplies its text embeddings by. Images' embeddings are not scaled."""
+    end_token: EndToken | None = None
 
     video: VideoLayout | None = None
 

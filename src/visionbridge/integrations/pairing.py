@@ -23,7 +23,7 @@ def require_plain_sequence(bridge: Bridge, route: str, instead: str) -> None:
         "attention in both directions over its images, and would get causal attention": layout.attention != "causal",
         "its images by cross-attention": layout.place == "cross_attention",
         "DeepStack embeddings, which would be dropped": bridge.manifest.deepstack > 0,
-        "its projector to embed the token that ends an image": bridge.manifest.source.family == "gemma3n",
+        "its projector to embed some tokens, and their ids in every layer": bridge.manifest.source.family == "gemma3n",
     }
     if need := next((need for need, needed in needs.items() if needed), None):
         raise VisionBridgeError(f"This model would be wrong through {route}: it needs {need}. {instead}")

@@ -28,6 +28,20 @@ def test_gemma3n_embeds_the_tokens_of_both_projectors_as_the_model_does(exported
         assert logit_error(encoder, llm, source.model, source.processor, *pictures((90, 60)), "<image><eoa>Why?") < 1e-4
 
 
+def test_stitch_alone_gives_what_gemma3ns_llm_is_given(exported):
+    source, images, given = exported("gemma3n"), pictures((90, 60), (40, 70)), {}
+    encoder, table = Encoder.load(source.bundle, "cpu", "fp32"), source.model.get_input_embeddings()
+    features = encoder.encode(images)
+    prompt = encoder.prompt("<soft>and<soft>Why?", features)
+    pixels = source.processor.image_processor(images, return_tensors="pt")["pixel_values"]
+    decoder = source.model.get_decoder()
+    with decoder.register_forward_pre_hook(lambda _, args, more: given.update(more), with_kwargs=True), torch.no_grad():
+        source.model(torch.as_tensor(prompt.input_ids), pixel_values=pixels)
+        for embed in table, table.weight.detach().numpy():
+            stitched = torch.as_tensor(encoder.stitch(prompt, features, embed))
+            torch.testing.assert_close(stitched, given["inputs_embeds"], atol=1e-3, rtol=1e-4)
+
+
 def test_gemma3n_is_refused_where_its_ids_would_be_lost(exported):
     source = exported("gemma3n")
     encoder = Encoder.load(source.bundle, "cpu")
@@ -57,3 +71,11 @@ def test_the_unified_models_one_layer_is_too_coarse_in_fp8(exported, calibration
     """Its projector is the only layer that can be quantized, and nothing after it dilutes the rounding."""
     with pytest.raises(GateError, match="No layer of this tower can be in fp8"):
         export_model(exported("gemma4-unified").checkpoint, tmp_path / "bundle", None, "fp8", calibration, engine=False)
+
+
+@pytest.mark.parametrize("name", ["gemma3n", "gemma4", "qwen2.5-omni"])
+def test_the_llm_is_loaded_without_an_audio_tower(exported, name):
+    source = exported(name)
+    llm = integration.load_llm(Encoder.load(source.bundle, "cpu"))
+    assert any("audio_tower" in key for key in source.model.state_dict())
+    assert not any("audio_tower" in key for key in llm.state_dict())

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
-from visionbridge.bundle.text import Layout
+from visionbridge.bundle.text import EndToken, Layout
 from visionbridge.export.checks.reference import Calls
 from visionbridge.export.processors.video import VideoSupport
 from visionbridge.export.sources.base import Reader
@@ -34,6 +34,8 @@ class Family(Calls):
     """The token that stands for one embedding."""
     marker: Callable[[ProcessorMixin], str] = lambda processor: str(getattr(processor, "image_token", ""))
     """What stands for an image in the chat template's text. If it is empty, the placeholder does."""
+    end_token: Callable[[PreTrainedModel, ProcessorMixin], EndToken | None] = lambda model, processor: None
+    """From the base model and the processor, if the projector also embeds the token that ends an image."""
     processor_defaults: Callable[[PreTrainedConfig], Mapping[str, Any]] = lambda config: {}
     """From the config: settings of the processor that earlier releases of transformers did not save."""
     spatial: bool = True

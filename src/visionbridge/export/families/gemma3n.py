@@ -1,9 +1,10 @@
 """Gemma 3n: timm's MobileNet-V5 on one square, whose last two stages are fused into a grid of tokens."""
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
-from visionbridge.bundle.text import Layout
+from visionbridge.bundle.text import EndToken, Layout
 from visionbridge.errors import VisionBridgeError
 from visionbridge.export.encoders import mobilenet
 from visionbridge.export.families.base import Family
@@ -33,10 +34,16 @@ def layout(processor: ProcessorMixin, config: PreTrainedConfig) -> Layout:
     return Layout(f"\n\n{processor.tokenizer.boi_token}{{rows}}{processor.tokenizer.eoi_token}\n\n")
 
 
+def end_token(model: PreTrainedModel, processor: ProcessorMixin) -> EndToken:
+    id = processor.tokenizer.eoi_token_id
+    return EndToken(id, tuple(model.embed_vision(input_ids=torch.tensor([id]))[0].tolist()))
+
+
 FAMILY = Family(
     model_types=("gemma3n",),
     tower_modules=("vision_tower", "embed_vision"),
     geometry=geometry,
     layout=layout,
+    end_token=end_token,
     body=Body,
 )

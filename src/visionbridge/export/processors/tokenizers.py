@@ -37,6 +37,7 @@ def write_language(language: Language, folder: Path) -> Text:
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         marker=None if language.marker == language.placeholder else language.marker,
         embedding_scale=language.embedding_scale,
+        end_token=language.end_token,
     )
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from visionbridge.bundle import manifest
 from visionbridge.bundle.manifest import Source
 from visionbridge.bundle.probes import EmbeddingSample
-from visionbridge.bundle.text import Layout
+from visionbridge.bundle.text import EndToken, Layout
 from visionbridge.checkpoints.normalization import Normalization
 from visionbridge.export.checks.reference import Reference
 from visionbridge.geometry import Geometry
@@ -52,6 +52,7 @@ class Language:
     embedding: EmbeddingSample | None = None
     embedding_scale: float = 1.0
     marker: str | None = None
+    end_token: EndToken | None = None
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,7 @@ def load_model_source(
         tower.embedding,
         tower.embedding_scale,
         family.marker(processor) or placeholder,
+        family.end_token(tower.model, processor),
     )
     source = TowerSource(
         provenance,

@@ -288,7 +288,9 @@ class Bridge:
         sample = Probes.load(self._files[self.manifest.probes]).embedding
         tower, scale = tower_id(self.manifest), text.embedding_scale
         video_id = text.placeholder_ids[1] if len(set(text.placeholder_ids)) > 1 else None
-        return Stitcher(text.placeholder_id, text.layout.place, tower, sample, scale, self._prompter, video_id)
+        return Stitcher(
+            text.placeholder_id, text.layout.place, tower, sample, scale, self._prompter, video_id, text.end_token
+        )
 
     @cached_property
     def _instruction_tokenizer(self) -> Any:

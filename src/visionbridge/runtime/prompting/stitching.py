@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from visionbridge.bundle.probes import EmbeddingSample
+from visionbridge.bundle.text import EndToken
 from visionbridge.errors import VisionBridgeError
 from visionbridge.runtime.arrays import embeddings_like, is_torch, like, to_numpy, zeros_like
 from visionbridge.runtime.features import Array, Features, ImageFeatures, flatten, images_by_prompt
@@ -31,6 +32,7 @@ class Stitcher:
     scale: float = 1.0
     prompter: Prompter | None = None
     video_id: int | None = None
+    end_token: EndToken | None = None
 
     def stitch(self, prompt: Prompt | TokenIds, features: Features, embed: Any, check_llm: bool) -> Any:
         """`[batch, length]` or `[length]` ids in; the same with a hidden axis out."""
@@ -45,8 +47,9 @@ class Stitcher:
             slots = self._slots(ids)
             images = self._placed(prompt, ids, features)
 
-        # The placeholder may lie beyond the LLM's table, and its embedding is overwritten anyway.
-        embeddings = _look_up(embed, np.where(slots, 0, ids).astype(np.int64), given)
+        ends = np.isin(ids, [self.end_token.id] if self.end_token else [])
+        # These tokens may lie beyond the LLM's table, and their embeddings are overwritten anyway.
+        embeddings = _look_up(embed, np.where(slots | ends, 0, ids).astype(np.int64), given)
         for image in images:
             if (width := image.embeddings.shape[-1]) != embeddings.shape[-1]:
                 raise VisionBridgeError(
@@ -60,6 +63,9 @@ class Stitcher:
             # The LLM's own embedding layer applies the scale, and its bare table does not. Their size says which.
             if self.scale != 1 and np.linalg.norm(rows) < np.linalg.norm(self.sample.rows) * self.scale**0.5:
                 embeddings = embeddings * embeddings_like(np.full(1, self.scale, np.float32), embeddings)
+        if self.end_token is not None:
+            end = np.array(self.end_token.embedding, np.float32)
+            embeddings = _scattered(embeddings, ends, [np.tile(end, (ends.sum(), 1))])
         return _scattered(embeddings, slots, [image.embeddings for image in images])
 
     def deepstack_rows(self, prompt: Prompt | TokenIds, features: Features, layers: int, model: Any) -> Any:
