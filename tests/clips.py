@@ -7,6 +7,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from support import moving
 
 ENCODERS = {"h264": "libx264", "hevc": "libx265", "vp9": "libvpx-vp9", "vp8": "libvpx", "av1": "libsvtav1"}
 _FORMATS = {"mkv": "matroska"}
@@ -18,13 +19,6 @@ _OPTIONS = {
 _TICKS = 1000
 
 os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints its settings otherwise
-
-
-def moving(count, size=(96, 64)):
-    """Smooth RGB frames, each of which differs clearly from all the others."""
-    y, x = np.mgrid[: size[1], : size[0]]
-    phases = [np.stack([(x + 3 * n) / 11, (y - 2 * n) / 7, (x + y + n) / 17], -1) for n in range(count)]
-    return [(128 + 100 * np.sin(phase)).astype(np.uint8) for phase in phases]
 
 
 def clip(

@@ -39,3 +39,10 @@ def wait_until(condition, seconds=60):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def moving(count, size=(96, 64)):
+    """Smooth RGB frames, each of which differs clearly from all the others."""
+    y, x = np.mgrid[: size[1], : size[0]]
+    phases = [np.stack([(x + 3 * n) / 11, (y - 2 * n) / 7, (x + y + n) / 17], -1) for n in range(count)]
+    return [(128 + 100 * np.sin(phase)).astype(np.uint8) for phase in phases]

@@ -1,10 +1,9 @@
 """The vLLM plugin over the TensorRT backend, in a stand-in for vLLM."""
 
-import clips
 import cupy
 import numpy as np
 import pytest
-from support import pictures
+from support import moving, pictures
 from vllm_stand_in import Vllm
 
 from visionbridge import VisionBridgeError
@@ -19,7 +18,7 @@ IMAGES = pictures((90, 60), (40, 100), (90, 60))
 def test_embeddings_match_the_cpu_s_and_stay_on_the_device(name, exported, with_engine, device, monkeypatch):
     family, images = exported(name), [*IMAGES, IMAGES[0]]
     (on_cpu := Vllm(monkeypatch)).start(family, backend="cpu", compare_tower="0")
-    videos = [] if name == "llava-next" else [np.stack(clips.moving(4))]
+    videos = [] if name == "llava-next" else [np.stack(moving(4))]
 
     def embed(server):
         return [*server.embed(images), *(server.embed_videos(videos) if videos else ())]
