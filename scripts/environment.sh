@@ -1,8 +1,9 @@
 # Sourced by the other scripts: `use_environment DIR EXTRAS` makes a virtual environment with this checkout in it,
 # and puts it first on PATH. It installs again only when pyproject.toml has changed.
 use_environment() {
-  local folder=$1 extras=$2
-  [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
+  local folder=$1 extras=$2 python
+  python=$(command -v "python$(cat .python-version)" || echo python3)
+  [ -x "$folder/bin/python" ] || "${PYTHON:-$python}" -m venv "$folder"
   PATH="$(cd "$folder" && pwd)/bin:$PATH"
   if ! cmp -s pyproject.toml "$folder/installed-$extras"; then
     echo "Installing visionbridge[$extras] in $folder" >&2

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-T = TypeVar("T")
 log = logging.getLogger("visionbridge")
 _display: ContextVar["Progress | None"] = ContextVar("display", default=None)
 
@@ -52,7 +51,7 @@ def task(description: str, total: int | None = None) -> Iterator[Callable[[int],
             display.stop()
 
 
-def track(items: Sequence[T], description: str) -> Iterator[T]:
+def track[T](items: Sequence[T], description: str) -> Iterator[T]:
     with task(description, len(items)) as advance:
         for item in items:
             yield item

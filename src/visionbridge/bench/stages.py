@@ -12,11 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
-
-T = TypeVar("T")
 
 
 class Outcome(msgspec.Struct, omit_defaults=True):
@@ -42,7 +40,7 @@ class Steps:
     def __init__(self, name: str, outcome: Outcome, report: Callable[[Outcome], None], keeps_figures: bool) -> None:
         self.outcome, self._name, self._report, self._keeps_figures = outcome, name, report, keeps_figures
 
-    def prepare(self, step: str, work: Callable[[], T]) -> T | None:
+    def prepare[T](self, step: str, work: Callable[[], T]) -> T | None:
         """Work that later steps need, so it is done on every run. None if it failed."""
         start, value = time.monotonic(), None
         try:

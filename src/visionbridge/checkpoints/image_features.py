@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 Inputs = Mapping[str, Any]
 """What an image processor returns."""
-Nested: TypeAlias = Tensor | Sequence["Nested"]
+type Nested = Tensor | Sequence[Nested]
 """Tensors of embeddings, in lists to any depth."""
 
 

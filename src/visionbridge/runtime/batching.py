@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import chain, islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from visionbridge.geometry.plans import PreprocessingPlan
 from visionbridge.geometry.rule import Rule
 from visionbridge.runtime.features import Array
 
-T = TypeVar("T")
-R = TypeVar("R")
 _BYTES_IN_FLIGHT = 2**30  # about eight photos of 12 megapixels, or two of 48
 _WORTH_A_THREAD = 2**19  # bytes: a thumbnail takes less time than handing it over does
 
@@ -58,7 +56,7 @@ def split_items(
     return pieces
 
 
-def windows(items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
+def windows[T](items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
     """Consecutive groups of about `limit` in weight. A group is given out before the next item is asked for."""
     window: list[T] = []
     total = 0.0
@@ -85,7 +83,7 @@ def _workers(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "visionbridge")
 
 
-def in_parallel(
+def in_parallel[T, R](
     function: Callable[[T], R], items: Iterable[T], threads: int, memory: Callable[[T], int]
 ) -> Iterator[R]:
     """`map` on a thread pool, only so far ahead of the reader that memory stays flat, however many cores there are.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -29,7 +29,6 @@ from visionbridge.serving.metrics import Metrics
 from visionbridge.serving.replies import GONE, Reply
 from visionbridge.serving.requests import Refusal
 
-T = TypeVar("T")
 _BODY_SECONDS, _WAITING_SECONDS, _PATIENCE_SECONDS = 60, 60, 0.1
 _SLOW_BODY_SECONDS = 2
 """When the queue is full, a body that has taken this long gives up its place to a new request."""
@@ -151,7 +150,7 @@ class Exchange(Reply):
         if not (self._memory.resize(held) and self._waiting.resize(held)):
             raise Refusal(429, _FULL)
 
-    async def compute(self, work: Callable[[], T], is_long: bool = False) -> T:
+    async def compute[T](self, work: Callable[[], T], is_long: bool = False) -> T:
         """Work that grows with the request: on a thread, unless handing it over would take longer than doing it."""
         return await asyncio.to_thread(work) if is_long or self._received > _INLINE_BYTES else work()
 
@@ -186,7 +185,7 @@ class Exchange(Reply):
         """Give back all but this much of the request's memory."""
         self._memory.resize(min(size, self._memory.size))
 
-    async def while_connected(self, work: Coroutine[Any, Any, T]) -> T:
+    async def while_connected[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Its result. It is cancelled if the client leaves first."""
         task = asyncio.ensure_future(work)
         try:
@@ -194,7 +193,7 @@ class Exchange(Reply):
         finally:
             task.cancel()
 
-    async def _outcome(self, future: "asyncio.Future[T]") -> T:
+    async def _outcome[T](self, future: "asyncio.Future[T]") -> T:
         while not (await asyncio.wait([future], timeout=_PATIENCE_SECONDS))[0]:
             # Once a reply is whole, a server reports a disconnection too.
             if await self.request.is_disconnected() and not self.is_whole:

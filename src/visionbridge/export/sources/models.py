@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -32,7 +32,7 @@ from visionbridge.geometry import Geometry
 from visionbridge.progress import log, task
 from visionbridge.runtime.media.synthetic import scene
 
-SourceModel: TypeAlias = PathLike | PreTrainedModel | tuple[nn.Module, nn.Module]
+type SourceModel = PathLike | PreTrainedModel | tuple[nn.Module, nn.Module]
 """A hub id, a folder, a loaded model, or the encoder and the projector that `export_modules` was given."""
 
 

@@ -65,7 +65,7 @@ class Stitcher:
                 embeddings = embeddings * embeddings_like(np.full(1, self.scale, np.float32), embeddings)
         if self.end_token is not None:
             end = np.array(self.end_token.embedding, np.float32)
-            embeddings = _scattered(embeddings, ends, [np.tile(end, (ends.sum(), 1))])
+            embeddings = _scattered(embeddings, ends, [np.tile(end, (int(ends.sum()), 1))])
         return _scattered(embeddings, slots, [image.embeddings for image in images])
 
     def deepstack_rows(self, prompt: Prompt | TokenIds, features: Features, layers: int, model: Any) -> Any:
