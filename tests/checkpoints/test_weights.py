@@ -1,6 +1,7 @@
 """A folder gives the tower that transformers loads from it, however its weights were saved."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -79,10 +80,6 @@ def pickled_shards(tensors, folder):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
 
-def pickle_from_before_zip_files(tensors, folder):
-    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-
-
 def file_named_in_the_config(tensors, folder):
     write_weights(negated(tensors), folder)
     save_file(tensors, folder / "tuned.safetensors")
@@ -117,7 +114,7 @@ def no_layers_after_the_feature_layer(tensors, folder):
     "write",
     [
         *(stale_index, stale_index_alone, stale_pickle, stale_pickled_index, pickled_shards),
-        *(pickle_from_before_zip_files, file_named_in_the_config, index_with_other_names, tensor_in_two_shards),
+        *(file_named_in_the_config, index_with_other_names, tensor_in_two_shards),
         *(buffers_and_layers_that_are_no_longer_used, no_layers_after_the_feature_layer),
     ],
 )
@@ -125,6 +122,18 @@ def test_the_files_are_those_that_transformers_reads(write, tmp_path):
     _, processor, tensors = without_weights("llava-clip", tmp_path)
     write(tensors, tmp_path)
     assert_as_in_transformers(tmp_path, processor)
+
+
+def test_a_pickle_from_before_zip_files_is_read_only_where_pytorch_can_do_so_safely(tmp_path):
+    _, processor, tensors = without_weights("llava-clip", tmp_path)
+    torch.save(tensors, file := tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(VisionBridgeError, match=r"pytorch_model\.bin .* not in the zipfile format"):
+            tower_of(tmp_path)
+    else:
+        assert_as_in_transformers(tmp_path, processor)
 
 
 def test_weights_that_are_missing_but_never_used_leave_no_trace_in_the_bundle(tmp_path):

@@ -28,7 +28,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     except pickle.UnpicklingError as error:
         raise VisionBridgeError(
             f"Cannot read {path}: it is neither safetensors nor a pickle of tensors alone, and code in it is never "
-            "run. Save the module's state_dict()."
+            "run. Save the module's state_dict(), with PyTorch 1.6 or later."
         ) from error
     except Exception as error:  # each format has its own
         raise VisionBridgeError(f"Cannot read {path}: {summary(error)}") from error
