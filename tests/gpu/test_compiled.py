@@ -38,7 +38,7 @@ class OneDevice(torch.overrides.TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-def test_all_of_a_tower_moves_to_the_device(family):
+def test_every_family_moves_whole_to_the_device(family):
     opened, tower = Bundle.open(family.bundle), load_tower_module(family.bundle).to("meta")
     batch = Probes.load(opened.checked(opened.manifest.probes)).cases[0].batch
     arrays = {opened.manifest.inputs[0].name: batch.items, **batch.tables}
