@@ -3,8 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
-import sysconfig
 
 import numpy as np
 import pytest
@@ -17,7 +15,7 @@ from visionbridge import Encoder
 from visionbridge.serving.triton import write_repository
 
 pytestmark = pytest.mark.peers
-VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+VERSION = "3.12"  # of the Python that scripts/test-peers gives Triton
 ENVIRONMENT = ROOT / ".venv-triton"
 SERVER = ENVIRONMENT / f"lib/python{VERSION}/site-packages/pytriton/tritonserver"
 FILES = [encoded(image, "JPEG") for image in pictures(*[(40 + 9 * index, 200 - 7 * index) for index in range(12)])]
@@ -31,7 +29,11 @@ def client(exported, tmp_path_factory):
         write_repository(exported(name).bundle, repository, name, "none")
     # The wheel has a stub for each version of Python, and leaves it to its user to choose.
     shutil.copy(SERVER / f"python_backend_stubs/{VERSION}/triton_python_backend_stub", SERVER / "backends/python")
-    environment = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "PATH": f"{ENVIRONMENT}/bin:{os.defpath}"}
+    ask = ENVIRONMENT / "bin/python", "-c", "import sysconfig; print(sysconfig.get_config_var('LIBDIR'), end='')"
+    environment = {
+        "LD_LIBRARY_PATH": subprocess.check_output(ask, text=True),
+        "PATH": f"{ENVIRONMENT}/bin:{os.defpath}",
+    }
     command = [
         SERVER / "bin/tritonserver",
         "--model-repository",
